@@ -1,0 +1,63 @@
+"""Turns on envtrack's automatic mode once a tracker has been imported.
+
+`envtrack.pth` runs this in every Python program of the environment, so it imports nothing new and has no
+annotation to evaluate. It stands outside the package to keep that to one small file.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+
+def wanted() -> "list[str]":
+    """The modules that ENVTRACK_AUTO names. It is read each time, so a script may set it before its imports."""
+    names = (os.environ.get("ENVTRACK_AUTO") or "wandb").lower().replace(" ", "").split(",")
+    return [] if "off" in names else names
+
+
+class _Watcher:
+    searching: "tuple[str, ...]" = ()
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
+        if path is not None or name in self.searching or name not in wanted():
+            return None
+        from importlib.util import find_spec
+
+        self.searching += (name,)
+        try:
+            spec: Any = None if name in sys.modules else find_spec(name)
+        finally:
+            self.searching = tuple(each for each in self.searching if each != name)
+        # A folder of logs named `wandb` is found too, as a namespace package with no origin.
+        if spec is None or spec.origin is None:
+            return None
+        spec.loader = _Loader(spec.loader)
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "Any") -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        try:
+            from envtrack.tracking.automatic import enable
+
+            enable(module.__name__)
+        except Exception as error:  # noqa: BLE001 - a broken envtrack must not break the user's import
+            import logging
+
+            logging.getLogger("envtrack").warning("envtrack: automatic mode is off (%s)", type(error).__name__)
+
+
+def install() -> None:
+    if not any(isinstance(finder, _Watcher) for finder in sys.meta_path):  # a venv may run a .pth twice
+        sys.meta_path.insert(0, _Watcher())

@@ -1,0 +1,1 @@
+"""envtrack's MLflow backend."""

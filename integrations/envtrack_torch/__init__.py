@@ -1,0 +1,1 @@
+"""Step and phase timing for PyTorch, Lightning and Transformers."""

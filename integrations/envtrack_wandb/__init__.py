@@ -1,0 +1,1 @@
+"""envtrack's Weights & Biases backend."""

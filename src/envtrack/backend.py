@@ -1,0 +1,128 @@
+"""What a tracker's plugin implements: a `Backend`, which opens a `Run`.
+
+Subclass both and override what the tracker can do. `Backend.open`, `Backend.active` and `Run.watch` are called
+on the user's thread and must not wait for a server. All else runs in the background, may raise, and is retried.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from envtrack.model.errors import EnvtrackError
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable, Mapping, Sequence
+
+    from envtrack.model.snapshot import Scalar, Snapshot
+    from envtrack.settings import Settings
+
+
+class Point(NamedTuple):
+    """Metric values at one Unix time. `step` counts from 0 in each attempt; a resent point is equal to the first."""
+
+    step: int
+    time: float
+    values: Mapping[str, float]
+
+
+class RunSummary(NamedTuple):
+    """What listing an experiment or project tells of a run without a download."""
+
+    run: Run
+    name: str
+    started_at: float | None
+    notes: Mapping[str, Scalar]
+    params: Mapping[str, Scalar]
+    """The user's hyperparameters, without envtrack's facts."""
+    metrics: Mapping[str, float]
+
+
+class Run(ABC):
+    """One run in a tracker. File names are relative, with forward slashes. Writing a thing twice must be harmless."""
+
+    exclusive = False
+    """True if no other rank can be holding this same run, which spares ranks the wait to find out."""
+
+    def __init__(self, reference: str, address: Mapping[str, str] | None = None) -> None:
+        self.reference = reference
+        """`<backend name>:<id>`, as the user would type it."""
+        self.address = dict(address or {})
+        """What else `Backend.reopen` needs. The journal keeps it with its credentials redacted."""
+        self.state: dict[str, Any] = {}
+        """The backend's own JSON data. It is saved with the delivery cursor, and restored after `reopen`."""
+
+    @abstractmethod
+    def write_facts(self, key_facts: Mapping[str, Scalar], snapshot: Snapshot, settings: Settings) -> None:
+        """Store the stable facts by which runs are filtered and compared."""
+
+    @abstractmethod
+    def write_notes(self, notes: Mapping[str, Scalar]) -> None:
+        """Set short named values that vary by run, such as the host and how the job ended."""
+
+    @abstractmethod
+    def write_points(self, points: Sequence[Point]) -> None:
+        """Append to the metric series."""
+
+    @abstractmethod
+    def write_summary(self, summary: Point) -> None:
+        """Store the means, peaks and totals of the whole run."""
+
+    @abstractmethod
+    def write_files(self, files: Mapping[str, bytes]) -> None:
+        """Store files, replacing those of the same names."""
+
+    @abstractmethod
+    def read_notes(self) -> Mapping[str, Scalar]:
+        """The notes so far, including those of earlier attempts."""
+
+    @abstractmethod
+    def read_file(self, name: str) -> bytes | None:
+        """A file's content, or None if the run has no such file. Raises EnvtrackError if there is no such run."""
+
+    @abstractmethod
+    def list_files(self, folder: str) -> Iterable[str]:
+        """The whole names of all files below a folder, at any depth."""
+
+    def watch(self, on_end: Callable[[str], None]) -> None:  # noqa: B027
+        """Arrange to call `on_end("finished" | "failed" | "killed")` while the ending run can still be written."""
+
+    def has_ended(self) -> bool:
+        """Polled now and then, to notice an end that `watch` cannot see."""
+        return False
+
+    def previous(self) -> Run | None:
+        """The latest earlier run of the same experiment or project that envtrack tracked."""
+        return None
+
+    def finish(self, outcome: str) -> None:  # noqa: B027
+        """End the run as `finished`, `failed` or `killed`, if the job created it and can no longer do so."""
+
+
+class Backend(ABC):
+    name: str
+    """The scheme of its references. Name the entry point the same, after the tracker's module."""
+
+    @abstractmethod
+    def open(self, run: object, client: object = None) -> Run | None:
+        """Open a run object or a reference (a string, URL or folder). None if it is not this tracker's."""
+
+    def reopen(self, reference: str, address: Mapping[str, str]) -> Run | None:
+        """Open a run from another process than the job's, to deliver what the job left."""
+        return self.open(reference)
+
+    def active(self) -> object:
+        """The calling thread's active run, as `open` takes it, or None."""
+        return None
+
+    def create(self, name: str) -> Run:
+        """Start a run, for `envtrack run --to`."""
+        raise EnvtrackError(f"the {self.name} backend cannot create runs")
+
+    def find(self, note: str, value: str) -> Iterable[Run]:
+        """The latest few runs that carry a note. This is how a node with no shared folder finds its job's run."""
+        return ()
+
+    def list_runs(self, collection: str) -> Iterable[RunSummary]:
+        """Every run of an experiment or project, page by page. Raises EnvtrackError if there is none of that name."""
+        raise EnvtrackError(f"the {self.name} backend cannot list runs")

@@ -1,0 +1,64 @@
+"""The `envtrack` command. Each subcommand is the `command` of the module of its name, loaded only when called."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import sys
+from typing import Any
+
+import click
+
+from envtrack.model.errors import EnvtrackError
+
+COMMANDS = (
+    "snapshot", "doctor", "diff", "compare", "report", "export", "ranks", "watch", "measure", "run", "sync", "plugins",
+)  # fmt: skip
+
+
+class _Failure(click.ClickException):
+    exit_code = 2  # 1 is an answer: "different", or "a serious finding"
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"envtrack.cli.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except Exception as error:  # noqa: BLE001 - a tracker may raise anything, and a traceback would exit with 1
+            from envtrack.redaction import redact
+
+            kind = "" if isinstance(error, EnvtrackError | OSError) else f"{type(error).__name__}: "
+            raise _Failure(redact(kind + " ".join(str(error).split()))) from None
+
+
+@click.group(
+    "envtrack", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110}
+)
+@click.version_option(package_name="envtrack")
+def cli() -> None:
+    """Record each run's environment and GPU behaviour, and find out what changed.
+
+    A REF is mlflow:RUN_ID, wandb:ENTITY/PROJECT/RUN_ID, a run's URL, a W&B run directory, a journal directory,
+    a file, or - for standard input.
+    """
+
+
+def main(default: str | None = None) -> None:
+    arguments = sys.argv[1:]
+    names_no_command = not arguments or (arguments[0].startswith("--") and arguments[0] not in ("--help", "--version"))
+    if default and names_no_command:
+        arguments.insert(0, default)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    cli.main(arguments, prog_name="envtrack")

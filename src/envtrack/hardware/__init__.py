@@ -1,0 +1,1 @@
+"""The only readers of NVML, /proc and cgroups."""

@@ -1,0 +1,1 @@
+"""Frozen records. Nothing here does I/O."""

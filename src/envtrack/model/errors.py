@@ -1,0 +1,9 @@
+"""The two exceptions of the public API."""
+
+
+class EnvtrackError(ValueError):
+    """A wrong argument or an unusable input. The message is one line, and names the cure where there is one."""
+
+
+class Unknown(Exception):
+    """Why something could not be learned. Raise it from a probe or source, or give it in place of one value."""

@@ -1,0 +1,26 @@
+"""One process's place in a job."""
+
+from typing import NamedTuple
+
+
+class Rank(NamedTuple):
+    """A process that runs alone is rank 0 of 1. The fields after `launcher` are filled in by the running process."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int | None = 1
+    node: str = "0"
+    """The launcher's number for the node, or the host's name where it gives none."""
+    launcher: str | None = None
+    host: str | None = None
+    pid: int | None = None
+    visible_gpus: tuple[str, ...] = ()
+    """UUIDs, in the order of this process's own `cuda:i`. Recorded only in jobs of several ranks."""
+    gpu: str | None = None
+    """The UUID of the GPU that it trains on."""
+    started_at: float | None = None
+    seen_at: float | None = None
+    """Its last sign of life, in Unix time. A live rank gives one every few seconds."""
+    ended: str | None = None
+    """`finished`, `interrupted`, `failed: ValueError` and the like. None while it runs, or if it was killed."""

@@ -1,0 +1,1 @@
+"""The sampling loop, and the child process that runs it beside a trainer."""

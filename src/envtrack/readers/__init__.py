@@ -1,0 +1,1 @@
+"""References and other tools' files, turned into snapshots and journals."""

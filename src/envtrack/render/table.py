@@ -1,0 +1,46 @@
+"""Aligned text and Markdown tables. Users' text stays text in both."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container, Sequence
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def printable(text: str) -> str:
+    """One line without control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+def markdown_text(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", printable(text))
+
+
+def show(key: str, value: object) -> str:
+    """A fact's value for people: bytes in binary units, and booleans as JSON spells them."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if key.endswith("_bytes") and isinstance(value, int | float):
+        for unit, size in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+            if value >= size:
+                return f"{value / size:.1f}".removesuffix(".0") + f" {unit}"
+    return str(value)
+
+
+def text_table(rows: Sequence[Sequence[str]], *, right: Container[int] = (), indent: str = "") -> str:
+    """Columns two spaces apart. Those whose numbers are in `right` are aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(cell.rjust(widths[n]) if n in right else cell.ljust(widths[n]) for n, cell in enumerate(row))
+        for row in cells
+    )
+    return "\n".join((indent + line).rstrip() for line in lines)
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [[markdown_text(cell) for cell in row] for row in (header, *rows)]
+    lines.insert(1, ["---"] * len(header))
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)

@@ -1,0 +1,1 @@
+"""Built-in plugins that sample GPUs, the host and the process tree."""

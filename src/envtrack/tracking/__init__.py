@@ -1,0 +1,1 @@
+"""attach(), its handle, and delivery to trackers."""
