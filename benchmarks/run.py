@@ -1,0 +1,49 @@
+"""Runs envtrack beside its peers and prints the ratios.
+
+    python benchmarks/run.py [NAME...]
+
+A NAME is a module of this folder; the default is all of them. Exits with 1 if a required ratio is missed.
+"""
+
+import compileall
+import importlib
+import os
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(1, str(HERE.parent / "tests"))
+
+from support.processes import QUIET_TRACKERS  # noqa: E402
+
+
+def main():
+    known = sorted(path.stem for path in HERE.glob("*.py") if path.stem not in ("run", "harness"))
+    names = sys.argv[1:] or known
+    if not set(names) <= set(known):
+        sys.exit(f"the benchmarks are: {', '.join(known)}")
+    # pip has compiled the peers, but not an editable checkout.
+    for folder in ("src", "integrations"):
+        compileall.compile_dir(HERE.parent / folder, quiet=1)
+    compileall.compile_file(Path(sysconfig.get_path("purelib"), "_envtrack_boot.py"), quiet=1)
+    print("| Cost | envtrack | Peer | Peer's cost | Ratio | Must |\n|---|--:|---|--:|--:|--:|")
+    missed = False
+    for name in names:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.chdir(scratch)
+            os.environ.update(QUIET_TRACKERS, ENVTRACK_DIR=f"{scratch}/journals")
+            for row in importlib.import_module(name).measure():
+                ratio = row.peer / row.ours if row.ours > 0 else float("inf")
+                misses = row.must is not None and ratio < row.must
+                missed |= misses
+                must = "" if row.must is None else f"{row.must:.3g}x" + " **missed**" * misses
+                cells = row.cost, f"{row.ours:.4g} {row.unit}", row.peer_name, f"{row.peer:.4g} {row.unit}"
+                print("|", " | ".join([*cells, f"{ratio:.3g}x", must]), "|", flush=True)
+            os.chdir(HERE)
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()
