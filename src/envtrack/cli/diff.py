@@ -1,0 +1,70 @@
+"""`envtrack diff`."""
+
+from __future__ import annotations
+
+import click
+
+from envtrack.analysis.diff import Diff
+from envtrack.analysis.impact import Impact
+from envtrack.cli.output import json_option, print_json, say
+from envtrack.readers.references import name_of
+from envtrack.tracking.comparing import diff
+
+_FAILING = {"any": ("results", "speed", "other"), "speed": ("results", "speed"), "results": ("results",), "never": ()}
+_COLOURS = {"results": "red", "speed": "yellow", "other": None}
+
+
+@click.command("diff")
+@click.argument("before", metavar="REF")
+@click.argument("after", metavar="[REF]", required=False)
+@click.option("--only", multiple=True, metavar="PATTERN", help="Compare only these: a key, prefix, glob or package.")
+@click.option("--ignore", multiple=True, metavar="PATTERN", help="Leave these out. Repeat either, or use commas.")
+@click.option(
+    "--fail-on", type=click.Choice(list(_FAILING)), default="any", show_default=True,
+    help="The least impact that gives exit code 1.",
+)  # fmt: skip
+@click.option("--strict", is_flag=True, help="Also fail if the second side did not record a fact that the first has.")
+@click.option("--all", "everything", is_flag=True, help="List every fact in full, also those not recorded.")
+@click.option("--format", "form", type=click.Choice(["text", "markdown", "html", "json"]), default="text")
+@json_option
+def command(
+    before: str, after: str | None, only: tuple[str, ...], ignore: tuple[str, ...], fail_on: str, strict: bool,
+    everything: bool, form: str, as_json: bool,
+) -> None:  # fmt: skip
+    """Show what changed between two environments, the likeliest cause first.
+
+    Without a second REF, it is this environment. Exits with 0 if they are the same and 1 if they differ.
+    """
+    if before == after == "-":
+        raise click.UsageError("only one side can be standard input")
+    found = diff(before, after, only=only, ignore=ignore)
+    names = name_of(before), "this environment" if after is None else name_of(after)
+    if as_json or form == "json":
+        print_json({"before": names[0], "after": names[1], **found.to_dict()})
+    else:
+        click.echo(_render(found, names, form, everything))
+    weighty = [change for change in found.changes if change.impact in _FAILING[fail_on]]
+    unchecked = [change.key for change in weighty if change.kind == "not_recorded" and change.after is None]
+    if strict and unchecked:
+        say(f"--strict: not recorded in {names[1]}: {', '.join(unchecked[:5])}" + ", …" * (len(unchecked) > 5))
+    if (strict and unchecked) or any(change.kind != "not_recorded" for change in weighty):
+        raise click.exceptions.Exit(1)
+
+
+def _render(found: Diff, names: tuple[str, str], form: str, everything: bool) -> str:
+    from envtrack.render.diff import diff_html, diff_markdown, diff_text
+    from envtrack.render.markup import page, section, tag
+
+    if form == "markdown":
+        return diff_markdown(found, names, everything=everything)
+    if form == "text":
+        return diff_text(found, names, everything=everything, style=_heading)
+    from envtrack.render.environment import facts_html
+
+    facts = facts_html([(names[0], found.before), (names[1], found.after)], (each.key for each in found.differences))
+    title = " → ".join(names)
+    return page(title, tag("h1", title), section("What changed", diff_html(found, names)), section("Facts", facts))
+
+
+def _heading(text: str, impact: Impact) -> str:
+    return click.style(text, fg=_COLOURS[impact], bold=True)

@@ -1,0 +1,148 @@
+"""Reads `conda env export`, `conda list` in its several forms, and an MLflow model's conda.yaml."""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from envtrack.model.errors import EnvtrackError
+from envtrack.model.packages import CONDA_NAMES, KEY_PACKAGES, normalise
+from envtrack.readers.draft import NAME, VERSION, Draft, several_records
+from envtrack.readers.pip import read_requirements
+
+_DEEPEST = 20
+_BUILD = r"[\w.+]{1,200}|<pip>"
+_ROW = re.compile(rf"({NAME}) ({VERSION}) ({_BUILD})(?: (\S+))?")
+_SPEC = re.compile(rf"(?:([\w./:-]{{1,200}})::)?({NAME}) ?==?({VERSION})(?:=({_BUILD}))?")
+_URL = re.compile(
+    r"(?:https?|file)://\S*?([^/\s]+)/[\w-]+/([^/\s]+)-([^/\s-]+)-([^/\s-]+)\.(?:conda|tar\.bz2)(?:#\S*)?"
+)
+_HEADER = re.compile(r"#? ?Name Version Build")
+_PYTHON_BUILD = re.compile(r"(?<![a-z])py(?:\d|h|_)|np\d+py\d")
+
+
+class CondaPackage(NamedTuple):
+    name: str
+    version: str
+    build: str | None = None
+    channel: str | None = None
+
+
+def parse_row(line: str) -> CondaPackage | None:
+    """A row of `conda list`, with one space between its columns."""
+    row = _ROW.fullmatch(line)
+    return CondaPackage(*row.groups()) if row else None
+
+
+def put_packages(draft: Draft, packages: Iterable[CondaPackage]) -> None:
+    # `pytorch` before the alias `numpy-base`, and both before what pip installed under the same name.
+    for package in sorted(packages, key=lambda each: (each.channel == "pypi", each.name.endswith("-base"))):
+        name = normalise(package.name)
+        distribution = CONDA_NAMES.get(name, name)
+        origin = f"{(package.channel or '-').rstrip('/').rpartition('/')[2]} {package.build or '-'}"
+        if package.build in ("pypi_0", "<pip>") or package.channel == "<develop>":
+            distribution, build = name, "pip"
+        elif _PYTHON_BUILD.search(package.build or "") or distribution in KEY_PACKAGES:
+            build = f"conda {origin}"
+        else:
+            draft.put(f"conda.{name}", f"{package.version} {origin}")
+            draft.put("python.version", package.version if name == "python" else None)
+            continue
+        listed = str(draft.values.get(f"pkg.{distribution}", package.version))
+        # Another version under this name is another installation, whose build would be wrong for the one listed.
+        if listed.startswith(package.version.removesuffix(".0")):
+            draft.put_package(distribution, package.version, build)
+
+
+def _finish(draft: Draft, *, with_pip: bool = True) -> Draft:
+    # Every conda Python depends on openssl, and nobody asks for it by hand.
+    if "conda.openssl" in draft.values:
+        draft.complete |= {"conda", "pkg"} if with_pip else {"conda"}
+    if "pkg" not in draft.complete:
+        draft.problems["pkg"] = "the file names only some packages"
+    return draft
+
+
+def read_conda_list(lines: Sequence[str]) -> Draft | None:
+    lines = [" ".join(line.split()) for line in lines]
+    headers = sum(bool(_HEADER.match(line)) for line in lines)
+    if headers > 1:
+        raise several_records("conda list's header comes twice")
+    if not headers and any(line.startswith("Package Version") for line in lines):
+        return None
+    packages, explicit = [], "@EXPLICIT" in lines
+    for line in lines:
+        if row := parse_row(line):
+            packages.append(row)
+        elif (spec := _SPEC.fullmatch(line)) and spec[4]:
+            packages.append(CondaPackage(spec[2], spec[3], spec[4], spec[1]))
+        elif explicit and len(line) < 2000 and (url := _URL.fullmatch(line)):
+            packages.append(CondaPackage(url[2], url[3], url[4], url[1]))
+    # Without a header, "Epoch 3 done" has the shape of a row too.
+    telling = sum("." in each.version and bool(re.search(r"_\d+$|^\d$", each.build or "")) for each in packages)
+    if not headers and 2 * telling <= sum(bool(line) and not line.startswith(("#", "@", "```")) for line in lines):
+        return None
+    draft = Draft("conda list")
+    put_packages(draft, packages)
+    return _finish(draft, with_pip=not explicit)
+
+
+def read_conda_json(entries: Iterable[Mapping[str, Any]]) -> Draft:
+    draft = Draft("conda list")
+    fields = ("name", "version", "build_string", "channel")
+    put_packages(draft, (CondaPackage(*(str(entry.get(field) or "-") for field in fields)) for entry in entries))
+    return _finish(draft)
+
+
+def read_conda_file(lines: Sequence[str]) -> Draft | None:
+    starts = [number for number, line in enumerate(lines) if re.fullmatch(r"dependencies: ?(\[.*|#.*)?", line.strip())]
+    if not starts:
+        return None
+    if len(starts) > 1:
+        raise several_records("it has two lists of dependencies")
+    # Only this list is given to YAML, so that prompts and prose around it do no harm.
+    body = takewhile(lambda line: not line or (line[0] in " \t-#" and line != "---"), lines[starts[0] + 1 :])
+    indent = len(lines[starts[0]]) - len(lines[starts[0]].lstrip())
+    inside = takewhile(lambda line: not re.match(r"[\w`~]", line[indent:]), body)
+    entries = _parse_yaml(textwrap.dedent("\n".join([lines[starts[0]], *inside]).expandtabs(2)))
+    draft = Draft("conda environment")
+    packages = []
+    for entry in entries:
+        if isinstance(entry, dict) and isinstance(entry.get("pip"), list):
+            read_requirements(draft, (" ".join(each.split()) for each in entry["pip"] if isinstance(each, str)))
+            draft.values |= {
+                f"build.{key[4:]}": "pip"
+                for key in draft.values
+                if key.startswith("pkg.") and f"build.{key[4:]}" not in draft.values
+            }
+        elif isinstance(entry, str) and (spec := _SPEC.fullmatch(entry)):
+            packages.append(CondaPackage(spec[2], spec[3], spec[4], spec[1]))
+        elif isinstance(entry, str) and (name := re.match(NAME, entry.rpartition("::")[2])):
+            draft.problems[f"pkg.{CONDA_NAMES.get(name[0], normalise(name[0]))}"] = "the file gives no exact version"
+    put_packages(draft, packages)
+    if "pkg.mlflow" in draft.values and "conda.openssl" not in draft.values:
+        # A model's file says how to rebuild the environment, not how it was built.
+        draft.source = "MLflow model"
+        draft.values = {key: value for key, value in draft.values.items() if key.startswith(("pkg.", "python."))}
+    return _finish(draft)
+
+
+def _parse_yaml(text: str) -> list[Any]:
+    import yaml  # 15 ms
+
+    loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+    try:
+        depth = 0
+        for event in yaml.parse(text, loader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > _DEEPEST or isinstance(event, yaml.AliasEvent):
+                raise EnvtrackError(f"YAML with aliases, or nested over {_DEEPEST} deep, which no conda file is")
+        entries = yaml.load(text, loader)["dependencies"]
+    except yaml.YAMLError as error:
+        raise EnvtrackError(
+            f"its dependencies are not valid YAML: {getattr(error, 'problem', 'a control character')}"
+        ) from None
+    return entries if isinstance(entries, list) else []

@@ -1,0 +1,63 @@
+"""Recognises a file from its content, and hands it to its reader."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from envtrack.model.errors import EnvtrackError
+from envtrack.model.snapshot import Snapshot
+from envtrack.readers.collect_env import read_collect_env
+from envtrack.readers.conda import read_conda_file, read_conda_json, read_conda_list
+from envtrack.readers.draft import Draft
+from envtrack.readers.pip import read_pip, read_pip_json
+from envtrack.readers.wandb_metadata import read_wandb_metadata
+
+MOST_BYTES = 2**24
+_LONGEST_LINE = 2**16
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]|[\u200b\ufeff\x1a]")
+_QUOTE_MARKS = re.compile(r"^[ \t]*>(?: ?>)* ?")
+_FENCE = re.compile(r"[ \t]*(```|~~~)")
+_KINDS = "an envtrack snapshot, collect_env output, wandb-metadata.json, or a package list of pip or conda"
+
+
+def read_content(content: bytes) -> Snapshot:
+    if len(content) > MOST_BYTES:
+        raise EnvtrackError(f"larger than {MOST_BYTES >> 20} MiB, which no record of an environment is")
+    text = content.decode(json.detect_encoding(content), "replace")
+    if re.match(r'\s*(\{|\[\s*[\[{\]"])', text):
+        return _read_json(text)
+    lines = [_QUOTE_MARKS.sub("", line).rstrip() for line in _INVISIBLE.sub("", text).replace("\xa0", " ").splitlines()]
+    if not any(lines):
+        raise EnvtrackError(f"empty; expected {_KINDS}")
+    fences = [number for number, line in enumerate(lines) if _FENCE.match(line)]
+    fenced = lines[fences[0] + 1 : fences[1] if len(fences) > 1 else None] if fences else []
+    if "".join(fenced).lstrip().startswith("{"):
+        return _read_json("\n".join(fenced))
+    if max(map(len, lines)) > _LONGEST_LINE:
+        raise EnvtrackError(f"has a line of over {_LONGEST_LINE} characters; expected {_KINDS}")
+    for reader in (read_collect_env, read_conda_file, read_conda_list, read_pip):
+        if draft := reader(lines):
+            return draft.snapshot()
+    raise EnvtrackError(f"not recognised; expected {_KINDS}")
+
+
+def _read_json(text: str) -> Snapshot:
+    try:
+        # pip prints its notices after the list.
+        data: Any = json.JSONDecoder(parse_constant=str).raw_decode(text.lstrip())[0]
+    except RecursionError:
+        raise EnvtrackError("JSON that is nested too deeply") from None
+    except ValueError as error:
+        raise EnvtrackError(f"JSON that is damaged or cut short: {error}") from None
+    if isinstance(data, dict) and "schema" in data:
+        return Snapshot.from_dict(data)
+    draft: Draft | None = None
+    if isinstance(data, dict):
+        draft = read_wandb_metadata(data)
+    elif data and all(isinstance(each, dict) and {"name", "version"} <= each.keys() for each in data):
+        draft = read_conda_json(data) if "build_string" in data[0] else read_pip_json(data)
+    if not draft:
+        raise EnvtrackError(f"JSON of another kind; expected {_KINDS}")
+    return draft.snapshot()

@@ -1,0 +1,66 @@
+"""A snapshot in the making, as the readers of other tools' records fill it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from envtrack.model.errors import EnvtrackError
+from envtrack.model.packages import normalise
+from envtrack.model.snapshot import Scalar, Snapshot
+
+NAME = r"[A-Za-z0-9_][A-Za-z0-9._-]{0,200}"
+VERSION = r"v?[0-9](?:[A-Za-z0-9.!+_-]{0,200}[A-Za-z0-9])?"
+_LINUX = re.compile(r"Linux-(.{1,200}?)-(x86_64|aarch64|ppc64le|s390x|i686|armv7l|riscv64)(?:-|$)")
+
+
+class Draft:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.values: dict[str, Scalar] = {}
+        self.problems: dict[str, str] = {}
+        self.complete: set[str] = set()
+        self.ambiguous: set[str] = set()
+        """Keys for which the record gives several values, and so none."""
+        self.taken_at: float | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.values or any(topic.startswith("pkg.") for topic in self.problems))
+
+    def put(self, key: str, value: object) -> None:
+        """Keeps the first value of a key. What is empty or no scalar is unknown, and so left out."""
+        if isinstance(value, Scalar) and value != "":
+            self.values.setdefault(key, value)
+
+    def put_package(self, name: str, version: str | None, build: str | None = None) -> None:
+        name = normalise(name)
+        self.put(f"pkg.{name}", version)
+        self.put(f"build.{name}", build)
+
+    def put_platform(self, platform: str) -> None:
+        """What `platform.platform()` tells. Its glibc is left out: conda's Python gives the one it was built on."""
+        self.put("python.platform", platform)
+        system = platform.partition("-")[0]
+        self.put(
+            "os.system", {"Linux": "Linux", "Windows": "Windows", "macOS": "Darwin", "Darwin": "Darwin"}.get(system)
+        )
+        if linux := _LINUX.match(platform):
+            self.put("os.kernel", linux[1])
+            self.put("os.arch", linux[2])
+
+    def put_gpus(self, names: Sequence[str]) -> None:
+        self.put("gpu.name", ", ".join(sorted(set(names))))
+        for number, name in enumerate(names):
+            self.put(f"gpu.{number}.name", name)
+
+    def snapshot(self) -> Snapshot:
+        from envtrack.redaction import Redactor  # envtrack's own snapshots were redacted when they were taken
+
+        redactor = Redactor()
+        values = {key: redactor.value(key, value) for key, value in self.values.items() if key not in self.ambiguous}
+        problems = {topic: redactor.text(why) for topic, why in self.problems.items() if topic not in values}
+        return Snapshot(values, problems, complete=self.complete, source=self.source, taken_at=self.taken_at)
+
+
+def several_records(what: str) -> EnvtrackError:
+    return EnvtrackError(f"holds more than one environment ({what}); save each to a file of its own")

@@ -1,0 +1,40 @@
+"""Puts together the files that a run or a model's folder holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from envtrack.model.errors import EnvtrackError
+from envtrack.model.snapshot import Snapshot
+from envtrack.readers.content import read_content
+
+WANDB_METADATA = "wandb-metadata.json"
+_OWN = "envtrack/snapshot.json"
+_OF_MODELS = ("conda.yaml", "model/conda.yaml")
+
+
+def read_files(read: Callable[[str], bytes | None], *, own_first: bool = True) -> Snapshot | None:
+    """envtrack's own snapshot if there is one, else what W&B or an MLflow model recorded, else None."""
+    if own_first and (content := read(_OWN)) is not None:
+        return read_content(content)
+    parts, problems = [], {}
+    for name in (WANDB_METADATA, "requirements.txt", "conda-environment.yaml", *_OF_MODELS):
+        # W&B leaves an empty conda file behind when conda fails.
+        if content := read(name):
+            try:
+                parts.append(read_content(content))
+            except EnvtrackError as error:
+                problems[name] = str(error)
+    if not parts:
+        for name, reason in problems.items():
+            raise EnvtrackError(f"{name}: {reason}")
+        return None
+    # The earlier file wins: the interpreter's own list of packages is truer than conda's.
+    values = {key: value for part in reversed(parts) for key, value in part.items()}
+    problems |= {topic: why for part in parts for topic, why in part.problems.items() if topic not in values}
+    complete = {name for part in parts for name in part.complete}
+    if parts[0].source == "W&B" and len(parts) > 1:
+        complete.add("pkg")
+    if "pkg" in complete:
+        problems.pop("pkg", None)
+    return Snapshot(values, problems, complete=complete, source=parts[0].source, taken_at=parts[0].taken_at)

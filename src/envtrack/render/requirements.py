@@ -1,0 +1,126 @@
+"""Files that rebuild a snapshot's packages: pinned requirements, or a conda environment."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import NamedTuple
+
+from envtrack.analysis.builds import Build, parse_build, split_conda
+from envtrack.model.packages import CONDA_NAMES
+from envtrack.model.snapshot import Snapshot
+from envtrack.redaction import REDACTED
+from envtrack.render.table import printable
+
+# A snapshot may come from a stranger, and a line of a requirements file can be an option: only these shapes pass.
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]*")
+_VERSION = re.compile(r"[0-9][A-Za-z0-9.!+_-]*")
+_URL = re.compile(r"(?:(?:git|hg|svn|bzr)\+(?:https?|ssh|git|file)|https?)://[A-Za-z0-9._~:/?#@!&+,=%-]+")
+_TORCH_BUILD = re.compile(r"cu\d+|cpu|rocm[\d.]+|xpu")
+_TORCH_FAMILY = re.compile(r"torch(vision|audio|text|codec|ao|rec|data)?|xformers|fbgemm-gpu|(pytorch-)?triton(-\w+)?")
+_GEOMETRIC_BUILD = re.compile(r"pt(\d)(\d+)(cu\d+|cpu)")
+_CONDA_PACKAGES = {"torch": "pytorch"} | {
+    CONDA_NAMES[name]: name for name in ("py-opencv", "pytables", "msgpack-python")
+}
+
+
+class Pins(NamedTuple):
+    """What rebuilds an environment, as far as anything can."""
+
+    options: list[str]
+    """pip's options that name where to find local builds."""
+    requirements: list[str]
+    channels: list[str]
+    conda: list[str]
+    caveats: dict[str, str]
+    """By package: why it is not pinned, or not to the very same build."""
+
+
+def pin(snapshot: Snapshot, *, conda: bool = False) -> Pins:
+    """With `conda`, what conda installed is pinned for conda, and only the rest for pip."""
+    pins = Pins([], [], [], [], {})
+    versions, builds = snapshot.section("pkg"), snapshot.section("build")
+    for name in sorted(versions.keys() | builds.keys()):
+        version, build = str(versions.get(name, "")), parse_build(builds.get(name, ""))
+        if not _NAME.fullmatch(name):
+            pins.caveats[name] = "left out: this is no valid name"
+        elif build.origin:
+            _pin_origin(pins, name, build)
+        elif not _VERSION.fullmatch(version):
+            pins.caveats[name] = "left out: its version is " + ("not valid" if version else "not recorded")
+        elif conda and build.is_conda:
+            _pin_conda(pins, _CONDA_PACKAGES.get(name, name), version, build)
+        else:
+            _pin_version(pins, name, version)
+            if build.is_conda:
+                pins.caveats.setdefault(name, "came from conda, so pip installs another build; see --format conda")
+    if conda:
+        natives = {"python": f"{snapshot.get('python.version', '')} - -", **snapshot.section("conda")}
+        for name, value in natives.items():
+            version, words = split_conda(value)
+            if _NAME.fullmatch(name) and _VERSION.fullmatch(version):
+                _pin_conda(pins, name, version, parse_build(words))
+        if pins.requirements and not any(spec.startswith("pip=") for spec in pins.conda):
+            pins.conda.append("pip")
+    return pins._replace(options=list(dict.fromkeys(pins.options)), channels=list(dict.fromkeys(pins.channels)))
+
+
+def _pin_origin(pins: Pins, name: str, build: Build) -> None:
+    url = build.origin.replace(f"{REDACTED}@", "")
+    if _URL.fullmatch(url) and not build.dirty:
+        pins.requirements.append(f"{name} @ {url}")
+        if url != build.origin:
+            pins.caveats[name] = "its URL needs credentials, which were not recorded"
+        elif url.startswith("git+") and not re.search(r"@[0-9a-f]{40}(#|$)", url):
+            pins.caveats[name] = "its URL names no commit"
+    else:
+        how = "an editable install of" if build.editable else "installed from"
+        pins.caveats[name] = f"left out: {how} {build.origin}" + ", with uncommitted changes" * build.dirty
+
+
+def _pin_version(pins: Pins, name: str, version: str) -> None:
+    pins.requirements.append(f"{name}=={version}")
+    public, _, local = version.partition("+")
+    if _TORCH_FAMILY.fullmatch(name) and _TORCH_BUILD.fullmatch(local):
+        nightly = "nightly/" * (".dev" in public)
+        pins.options.append(f"--extra-index-url https://download.pytorch.org/whl/{nightly}{local}")
+        if nightly:
+            pins.caveats[name] = "a nightly build, which its index keeps only for a while"
+    elif geometric := _GEOMETRIC_BUILD.fullmatch(local):
+        pins.options.append("--find-links https://data.pyg.org/whl/torch-{}.{}.0+{}.html".format(*geometric.groups()))
+    elif local:
+        pins.caveats[name] = f"+{local} is a local build that PyPI does not have; add its index or wheel"
+
+
+def _pin_conda(pins: Pins, name: str, version: str, build: Build) -> None:
+    pins.conda.append(f"{name}={version}" + f"={build.conda_build}" * bool(_NAME.fullmatch(build.conda_build)))
+    if _NAME.fullmatch(build.channel):
+        pins.channels.append(build.channel)
+
+
+def _comments(snapshot: Snapshot, pins: Pins) -> list[str]:
+    platform = " ".join(str(snapshot[key]) for key in ("os.system", "os.arch") if key in snapshot)
+    python = f", Python {snapshot['python.version']}" if "python.version" in snapshot else ""
+    lines = [f"Environment {snapshot.fingerprint}{python}" + f", {platform}" * bool(platform)]
+    if "pkg" not in snapshot.complete:
+        lines.append(f"Partial: this record ({snapshot.source}) names only some of the packages.")
+    lines += [f"{name}: {why}" for name, why in pins.caveats.items()]
+    # pip also ends a line at U+2028, and reads the file in the locale's encoding.
+    return ["# " + printable(line).encode("ascii", "backslashreplace").decode().rstrip("\\") for line in lines]
+
+
+def requirements_text(snapshot: Snapshot) -> str:
+    pins = pin(snapshot)
+    return "\n".join([*_comments(snapshot, pins), *pins.options, *pins.requirements]) + "\n"
+
+
+def conda_text(snapshot: Snapshot) -> str:
+    pins = pin(snapshot, conda=True)
+    # conda takes a package from the first channel that has it, so the general ones go last.
+    channels = sorted(pins.channels, key=lambda name: (name == "defaults", name == "conda-forge"))
+    lines = [*_comments(snapshot, pins), f"name: envtrack-{snapshot.fingerprint}"]
+    lines += ["channels:", *(f"  - {name}" for name in channels)] if channels else []
+    lines += ["dependencies:", *(f"  - {spec}" for spec in sorted(pins.conda))]
+    if pins.requirements:
+        lines += ["  - pip:", *(f"      - {json.dumps(line)}" for line in (*pins.options, *pins.requirements))]
+    return "\n".join(lines) + "\n"
