@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from time import perf_counter
@@ -30,8 +30,8 @@ class StepTimer(Protocol):
 
     def leave_phase(self) -> None: ...
 
-    def reached(self) -> Sequence[str]:
-        """The phases that the unfinished step has got to. Called from another thread."""
+    def position(self) -> tuple[int, str | None]:
+        """How many boundaries of phases the unfinished step has passed, and its phase. Called from another thread."""
 
     def remove(self) -> None:
         """Report what is left, and stop timing."""
@@ -79,13 +79,16 @@ class StepRecorder:
             raise EnvtrackError("the times of a step and its phases must be seconds, finite and not negative")
         self._add(perf_counter() if end is None else end, duration_s, dict(phases) if phases else None)
 
-    def hand_over(self, timer: StepTimer | None) -> None:
-        """Let an integration on the calling thread time the steps, in place of any earlier one. None ends that."""
-        earlier, self._integration = self._integration, timer
-        if earlier:
-            earlier.remove()
-        if timer:
-            self._thread = get_ident()
+    def hand_over(self, timer: StepTimer) -> None:
+        """Let an integration time the steps, in place of any earlier one."""
+        if self._integration:
+            self._integration.remove()
+        self._integration, self._thread = timer, get_ident()
+
+    def take_back(self, timer: StepTimer) -> None:
+        """Called by an integration that has stopped, so that `step()` counts again."""
+        if self._integration is timer:
+            self._integration = None
 
     def drain(self) -> dict[str, Any] | None:
         """The steps since the last call as one line; without any, now and then, where this rank is held up."""
@@ -93,12 +96,12 @@ class StepRecorder:
         if not rows:
             return self._stall_line()
         if rows[-1][0] >= WHOLE_STEPS:
-            rows = [row for row in rows if is_kept(row[0])]
+            rows = [row for row in rows if _is_kept(row[0])]
             if not rows:
                 return None
         origin = rows[0][1] - rows[0][2]
         columns: dict[str, list[int | None]] = {}
-        for index, row in enumerate(rows):
+        for index, row in reversed(list(enumerate(rows))):  # the last step sets the order: a first one may lack phases
             for name, seconds in row[4].items() if row[4] else ():
                 stored = self._stored_names.get(name) or self._stored_name(name)
                 column = columns.get(stored) or columns.setdefault(stored, [None] * len(rows))
@@ -115,6 +118,7 @@ class StepRecorder:
     def stop(self) -> None:
         """From now on nothing is kept."""
         self._rows = deque(maxlen=0)
+        self._integration = None  # its CUDA events are of no use in a forked child
 
     def _add(self, end: float, duration_s: float, phases: Mapping[str, float] | None) -> None:
         between_s = None if self._last_end is None else max(end - duration_s - self._last_end, 0.0)
@@ -145,12 +149,13 @@ class StepRecorder:
         if stalled_s < max(_LEAST_STALL_S, 5 * self._last_duration_s, 2 * reported_s):
             return None
         self._stall = (self._count, stalled_s)
-        reached = [self._stored_name(name) for name in (self._integration or self._own).reached()]
-        stall = {"step": self._count, "seconds": round(stalled_s, 1), "reached": reached}
+        passed, phase = (self._integration or self._own).position()
+        phase = phase and self._stored_name(phase)
+        stall = {"step": self._count, "seconds": round(stalled_s, 1), "passed": passed, "phase": phase}
         return {"time": round(time.time(), 6), "stalled": stall}
 
 
-def is_kept(step: int) -> bool:
+def _is_kept(step: int) -> bool:
     """Decided by the number alone, so that all ranks keep the same steps."""
     return step // _BLOCK_STEPS % (1 << (step // WHOLE_STEPS).bit_length()) == 0
 
@@ -158,11 +163,11 @@ def is_kept(step: int) -> bool:
 class _OwnTimer:
     """The context manager behind `step()`, and the timer of phases while no integration is."""
 
-    __slots__ = ("_depth", "_outside_s", "_recorder", "_seconds", "_since", "_stack", "_start")
+    __slots__ = ("_depth", "_outside_s", "_passed", "_recorder", "_seconds", "_since", "_stack", "_start")
 
     def __init__(self, recorder: StepRecorder) -> None:
         self._recorder = recorder
-        self._depth = 0
+        self._depth = self._passed = 0
         self._seconds: dict[str, float] = {}
         self._stack: list[str] = []
         self._start = self._since = self._outside_s = 0.0
@@ -185,7 +190,7 @@ class _OwnTimer:
             self._charge(now)
         phases = self._seconds or None
         if phases:
-            self._seconds = {}
+            self._seconds, self._passed = {}, 0
         if error_type is None:
             self._recorder._add(now, now - self._start + self._outside_s, phases)
         else:
@@ -201,10 +206,11 @@ class _OwnTimer:
         self._charge(perf_counter())
         self._stack.pop()
 
-    def reached(self) -> Sequence[str]:
-        return ["step"] * bool(self._depth) + list(self._seconds)
+    def position(self) -> tuple[int, str | None]:
+        return self._passed + bool(self._depth), next(iter(self._stack[-1:]), "step" if self._depth else None)
 
     def _charge(self, now: float) -> None:
+        self._passed += 1
         if self._stack:
             name = self._stack[-1]
             self._seconds[name] = self._seconds.get(name, 0.0) + now - self._since

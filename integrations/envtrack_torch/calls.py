@@ -1,0 +1,79 @@
+"""Sees a module's calls without leaving a trace in its copies.
+
+Forward hooks would be pickled and deep-copied with the model, and TorchScript would try to compile them. The slot
+that `Module.compile` uses is dropped from every copy by torch itself, and costs less.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Mapping
+from threading import get_ident
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from envtrack_torch.timer import Timer
+
+_SLOT = "_compiled_call_impl"
+_MOST_OUTPUTS = 8
+
+
+class _TimedCall:
+    def __init__(self, module: Any, timer: Timer) -> None:
+        self.replaced = vars(module).get(_SLOT)
+        self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory until the next collection
+        self._timer = timer
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        """For modules that pickle their attributes by themselves, as DistributedDataParallel does."""
+        return type(None), ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if torch.compiler.is_compiling():
+            return (self.replaced or module._call_impl)(*args, **kwargs)
+        timer = self._timer
+        if module is None or get_ident() != timer.thread:
+            # DataParallel's replicas run on threads of their own, and share this object with the original.
+            return (self.replaced or sys._getframe(1).f_locals["self"]._call_impl)(*args, **kwargs)
+        call = self.replaced or module._call_impl
+        if timer.in_forward:
+            timer.begin_inner_forward()
+            return call(*args, **kwargs)
+        if torch._C._current_graph_task_id() != -1:  # backward recomputes a checkpoint
+            return call(*args, **kwargs)
+        timer.begin_forward(module)
+        timer.in_forward = True
+        try:
+            output = call(*args, **kwargs)
+        finally:
+            timer.in_forward = False
+        timer.end_forward(output)
+        return output
+
+
+def time_calls(module: Any, timer: Timer) -> None:
+    if not isinstance(vars(module).get(_SLOT), _TimedCall):
+        vars(module)[_SLOT] = _TimedCall(module, timer)
+
+
+def stop_timing_calls(module: Any) -> None:
+    call = vars(module).get(_SLOT)
+    if isinstance(call, _TimedCall):
+        if call.replaced:
+            vars(module)[_SLOT] = call.replaced
+        else:
+            del vars(module)[_SLOT]
+
+
+def graph_nodes(output: Any, depth: int = 3) -> list[Any]:
+    """Where backward enters a module: the autograd nodes of its first few output tensors."""
+    if isinstance(output, torch.Tensor):
+        return [] if output.grad_fn is None else [output.grad_fn]
+    if not depth or not isinstance(output, list | tuple | Mapping):
+        return []
+    items = list(output.values()) if isinstance(output, Mapping) else output
+    return [node for item in items[:_MOST_OUTPUTS] for node in graph_nodes(item, depth - 1)][:_MOST_OUTPUTS]

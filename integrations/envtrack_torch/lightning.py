@@ -1,0 +1,83 @@
+"""The callback for Lightning, under either of its package names."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import envtrack
+from envtrack_torch.clocks import LEFT_OUT, OTHER
+from envtrack_torch.timer import Timer
+
+# The two packages have a Callback class each, and the script may import its own only after this module.
+_NAMES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.partition(".")[0])]
+_BASES = [import_module(name).Callback for name in _NAMES or ["lightning.pytorch"]]
+
+
+class LightningCallback(*_BASES):  # type: ignore[misc]
+    """Attaches envtrack to the runs of the trainer's MLflow and W&B loggers, and times each step on every rank.
+
+    Its arguments are those of `envtrack.attach`. `tracking` is the handle, once fitting has begun.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self.tracking: envtrack.Tracking | None = None
+        self._options = options
+        self._timer: Timer | None = None
+        self._first_step = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Spawned ranks get a copy, and so does a pickled model through its trainer."""
+        return {**vars(self), "tracking": None, "_timer": None}
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        runs = list(filter(None, map(_run_of, trainer.loggers))) if trainer.is_global_zero else []
+        for run, client in runs or [(None, None)]:
+            self.tracking = envtrack.attach(run, client=client, **self._options)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self.tracking:
+            self._timer, self._first_step = Timer(self.tracking, pl_module), trainer.global_step
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._mark(LEFT_OUT, "data")
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._mark("data", "forward")
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self._timer:
+            self._timer.before_backward(loss)
+
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        self._mark(None, "optimizer")
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step == self._first_step:  # gradients accumulate
+            self._mark(OTHER, "data")
+        elif self._timer:
+            self._first_step = trainer.global_step
+            self._timer.end_step(None)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._mark(LEFT_OUT, "data")
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._timer:
+            self._timer.remove()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+    def _mark(self, ended: str | None, begins: str) -> None:
+        if self._timer:
+            self._timer.mark(ended, begins)
+
+
+def _run_of(logger: Any) -> tuple[object, object] | None:
+    """The run and the client to attach to."""
+    kinds = {kind.__name__ for kind in type(logger).__mro__}
+    if "MLFlowLogger" in kinds:
+        return f"mlflow:{logger.run_id}", logger.experiment
+    return (logger.experiment, None) if "WandbLogger" in kinds else None

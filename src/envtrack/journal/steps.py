@@ -1,0 +1,176 @@
+"""Reads steps files: one rank's in full, or those of all ranks as a table of bounded size."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envtrack.journal.files import Tail
+from envtrack.journal.layout import Attempt
+from envtrack.model.errors import EnvtrackError
+from envtrack.model.steps import Array, Progress, Stall, StepTable
+
+Columns = dict[str, Array]
+"""`step`, `start`, `total`, `between`, then each phase under `PHASE` + its name. Seconds; NaN where absent."""
+PHASE = "phase:"
+MOST_VALUES = 60_000_000
+"""Holds 512 ranks by 10,000 steps whole. Their analysis stays under 1 GB."""
+_CHUNK_LINES = 1000
+
+
+def step_files(attempt: Attempt) -> list[tuple[int, Path]]:
+    return [(int(rank), path) for rank, path in attempt.files("steps").items() if rank.isdecimal()]
+
+
+class RankSteps:
+    """Reads one rank's file piece by piece, from where it last stopped."""
+
+    def __init__(self, path: Path, offset: int = 0, progress: Progress | None = None) -> None:
+        self.tail = Tail(path, offset)
+        self.progress = progress
+
+    def __iter__(self) -> Iterator[Columns]:
+        lines = iter(self.tail)
+        while chunk := list(islice(lines, _CHUNK_LINES)):
+            try:
+                columns = self._read(chunk)
+            except (KeyError, TypeError, ValueError, AttributeError, IndexError):
+                raise EnvtrackError(f"{self.tail.path} is damaged: it holds a line that is no list of steps") from None
+            if columns:
+                yield columns
+
+    def _read(self, chunk: list[dict[str, Any]]) -> Columns | None:
+        lines = [line for line in chunk if "step" in line]
+        columns = _columns(lines) if lines else None
+        if columns:
+            count = len(columns["step"]) + (self.progress.recorded_steps if self.progress else 0)
+            end = float(columns["start"][-1] + columns["total"][-1])
+            self.progress = Progress(count, int(columns["step"][-1]), end, None)
+        if self.progress and (stall := chunk[-1].get("stalled")):
+            self.progress = self.progress._replace(stall=Stall(*(stall[name] for name in Stall._fields)))
+        return columns
+
+
+def _columns(lines: list[dict[str, Any]]) -> Columns:
+    counts = [len(line["step"]) for line in lines]
+    lists = {name: [value for line in lines for value in line[name]] for name in ("step", "start", "total", "between")}
+    phases = [line["phases"] for line in lines]
+    for name in dict.fromkeys(name for each in sorted(phases, key=len, reverse=True) for name in each):
+        lists[PHASE + name] = [
+            value for each, count in zip(phases, counts, strict=True) for value in each.get(name) or [None] * count
+        ]
+    seconds = np.array(list(lists.values()), dtype=float) / 1e6
+    columns = dict(zip(lists, seconds, strict=True))
+    columns["step"] = np.array(lists["step"], dtype=np.int64)
+    columns["start"] = columns["start"] + np.repeat([line["time"] for line in lines], counts)
+    return columns
+
+
+class StepSample:
+    """All ranks' steps. Beyond `most_values` it keeps a half, then a quarter and so on, the same on all ranks."""
+
+    def __init__(self, most_values: int = MOST_VALUES) -> None:
+        self._most_values = most_values
+        self._halvings = 0
+        self._pieces: dict[int, list[Columns]] = {}
+        self._places: dict[int, tuple[int, Progress | None]] = {}
+
+    def read(self, files: Iterable[tuple[int, Path]], rank_count: int) -> None:
+        """Take in what the files have gained."""
+        for rank, path in files:
+            reader = RankSteps(path, *self._places.get(rank, ()))
+            pieces = self._pieces.setdefault(rank, [])
+            held = _size(pieces)
+            for columns in reader:
+                pieces.append(self._thinned(columns))
+                held += _size(pieces[-1:])
+                while held * rank_count > self._most_values:
+                    self._halvings += 1
+                    for each in self._pieces.values():
+                        each[:] = map(self._thinned, each)
+                    held = _size(pieces)
+            self._places[rank] = reader.tail.offset, reader.progress
+
+    def take_table(self) -> StepTable | None:
+        """None if no rank has a step. Empties the sample, whose memory the table needs."""
+        pieces = {rank: self._pieces[rank] for rank in sorted(self._pieces) if _size(self._pieces[rank])}
+        self._pieces = {}
+        if not pieces:
+            return None
+        ranks = list(pieces)
+        steps = np.unique(np.concatenate([piece["step"] for each in pieces.values() for piece in each]))
+        names = _names(piece for each in pieces.values() for piece in each)[1:]
+        arrays: Columns = {name: np.empty((len(ranks), len(steps)), _type(name)) for name in names}
+        for row, rank in enumerate(ranks):
+            own = _joined(pieces.pop(rank))
+            places = np.searchsorted(steps, own["step"])
+            for name, array in arrays.items():
+                array[row] = np.nan
+                array[row, places] = own.get(name, np.nan)
+        start, total, between = (arrays.pop(name) for name in ("start", "total", "between"))
+        phases = {name.removeprefix(PHASE): array for name, array in arrays.items()}
+        progress = {rank: each for rank in ranks if (each := self._places[rank][1])}
+        return StepTable(np.array(ranks), steps, start, total, between, phases, progress)
+
+    def save(self, path: Path) -> None:
+        """So that a later process need only read what is new."""
+        ranks = {rank: _joined(each) for rank, each in self._pieces.items() if each}
+        whole = _joined(list(ranks.values()))
+        counts = [(rank, len(columns["step"])) for rank, columns in ranks.items()]
+        head = json.dumps([self._halvings, list(self._places.items()), counts, list(whole)])
+        draft = path.with_name(f".{os.getpid()}.{path.name}")
+        try:
+            np.savez(draft, np.frombuffer(head.encode(), np.uint8), *whole.values())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def load(self, path: Path) -> None:
+        """Continue from `save`, if that left a whole file."""
+        try:
+            with np.load(path) as file:
+                head, *arrays = file.values()
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+            return
+        self._halvings, places, counts, names = json.loads(head.tobytes())
+        for rank, (offset, progress) in places:
+            stall = progress and progress[3] and Stall(*progress[3])
+            self._places[rank] = offset, progress and Progress(*progress)._replace(stall=stall)
+        start = 0
+        for rank, count in counts:
+            self._pieces[rank] = [{name: each[start : start + count] for name, each in zip(names, arrays, strict=True)}]
+            start += count
+
+    def _thinned(self, columns: Columns) -> Columns:
+        # A hash, because taking every n-th step would see all or nothing of a stall that has a period of its own.
+        mixed = columns["step"].astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        kept = mixed <= np.uint64((2**64 - 1) >> self._halvings)
+        return {name: values[kept].astype(_type(name), copy=False) for name, values in columns.items()}
+
+
+def _type(name: str) -> type:
+    return {"step": np.int64, "start": np.float64}.get(name, np.float32)
+
+
+def _size(pieces: list[Columns]) -> int:
+    return sum(len(piece) * len(piece["step"]) for piece in pieces)
+
+
+def _names(pieces: Iterable[Columns]) -> list[str]:
+    return list(dict.fromkeys(name for piece in sorted(pieces, key=len, reverse=True) for name in piece))
+
+
+def _joined(pieces: list[Columns]) -> Columns:
+    return {
+        name: np.concatenate(
+            [piece[name] if name in piece else np.full(len(piece["step"]), np.nan, np.float32) for piece in pieces]
+        )
+        for name in _names(pieces)
+    }

@@ -1,0 +1,41 @@
+"""Reads a stretch of time from a node's windows file, at a cost that does not grow with the file."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import islice, takewhile
+from pathlib import Path
+
+from envtrack.journal.files import Tail
+from envtrack.journal.layout import decode
+from envtrack.model.window import Event, Window
+
+_LAST_BYTES = 2**18
+
+
+def windows_between(path: Path, since: float, until: float, most: int) -> list[Window]:
+    """The windows that overlap the stretch; of more than `most`, that many at even distances."""
+    offsets = range(path.stat().st_size)
+
+    def end_at(offset: int) -> float:
+        return next((window.end for window in _windows_from(path, offset)), float("inf"))
+
+    # Reading from the byte before a line gives that line.
+    first, last = (max(bisect_left(offsets, time, key=end_at) - 1, 0) for time in (since, until))
+    following = (window for window in _windows_from(path, first) if window.end >= since)
+    windows = list(islice(takewhile(lambda window: window.end - window.duration_s < until, following), most + 1))
+    if len(windows) <= most:
+        return windows
+    spots = (first + (last - first) * number // most for number in range(most))
+    return [window for spot in spots for window in islice(_windows_from(path, spot), 1) if window.end >= since]
+
+
+def last_records(path: Path) -> list[Window | Event]:
+    return list(decode(Tail(path, max(path.stat().st_size - _LAST_BYTES, 0))))
+
+
+def _windows_from(path: Path, offset: int) -> Iterator[Window]:
+    """The line that the offset cuts is skipped like any torn one."""
+    lines = (line for line in Tail(path, offset) if isinstance(line, dict))
+    return (record for record in decode(lines) if isinstance(record, Window))

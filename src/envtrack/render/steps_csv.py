@@ -1,0 +1,31 @@
+"""Every recorded step of every rank as CSV, in constant memory."""
+
+from __future__ import annotations
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from envtrack.journal.steps import PHASE, RankSteps
+from envtrack.render.table import printable
+
+_FIXED = {"start": "start_unix", "total": "total_s", "between": "between_s"}
+
+
+def steps_csv(files: Iterable[tuple[int, Path]], phases: Sequence[str]) -> Iterator[str]:
+    """A row for each step of each rank. A phase that the step did not run is left empty."""
+    header = io.StringIO()
+    # The prefix also keeps a spreadsheet from taking a phase's name for a formula.
+    titles = ["rank", "step", *_FIXED.values(), *(f"phase_{printable(name)}_s" for name in phases)]
+    csv.writer(header, lineterminator="\n").writerow(titles)
+    yield header.getvalue()
+    names = ["step", *_FIXED, *(PHASE + name for name in phases)]
+    for rank, path in files:
+        row = f"{rank},%d" + ",%.6f" * (len(names) - 1) + "\n"
+        for columns in RankSteps(path):
+            absent = np.full(len(columns["step"]), np.nan)
+            values = np.column_stack([columns.get(name, absent) for name in names])
+            yield ((row * len(values)) % tuple(values.ravel().tolist())).replace("nan", "")
