@@ -11,11 +11,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+also_wanted: "list[str]" = []  # filled by envtrack.autolog()
+
 
 def wanted() -> "list[str]":
     """The modules that ENVTRACK_AUTO names. It is read each time, so a script may set it before its imports."""
     names = (os.environ.get("ENVTRACK_AUTO") or "wandb").lower().replace(" ", "").split(",")
-    return [] if "off" in names else names
+    return also_wanted if "off" in names else also_wanted + names
 
 
 class _Watcher:

@@ -41,6 +41,8 @@ class RunSummary(NamedTuple):
 class Run(ABC):
     """One run in a tracker. File names are relative, with forward slashes. Writing a thing twice must be harmless."""
 
+    enabled = True
+    """False if the tracker is switched off and stores nothing. The record is then only local."""
     exclusive = False
     """True if no other rank can be holding this same run, which spares ranks the wait to find out."""
 
@@ -118,6 +120,10 @@ class Backend(ABC):
     def create(self, name: str) -> Run:
         """Start a run, for `envtrack run --to`."""
         raise EnvtrackError(f"the {self.name} backend cannot create runs")
+
+    def can_find(self) -> bool:
+        """Whether a tracker is configured in which `find` could look."""
+        return False
 
     def find(self, note: str, value: str) -> Iterable[Run]:
         """The latest few runs that carry a note. This is how a node with no shared folder finds its job's run."""

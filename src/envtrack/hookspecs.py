@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
@@ -44,8 +44,10 @@ class Subject(NamedTuple):
     """The program that a snapshot describes."""
 
     argv: Sequence[str]
-    python: str | None = None
-    """Its interpreter, if the program is not the calling process."""
+    python: Mapping[str, Any]
+    """Its interpreter: `executable`, `prefix`, `path` (its `sys.path`), `version` and more."""
+    is_caller: bool = True
+    """False under `envtrack run`, where the program is another process than the one that probes."""
 
 
 @hookspec

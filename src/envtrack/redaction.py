@@ -12,8 +12,10 @@ import sys
 from collections.abc import Iterable, Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
-from envtrack.model.snapshot import Scalar
+if TYPE_CHECKING:
+    from envtrack.model.snapshot import Scalar
 
 REDACTED = "[redacted]"
 
@@ -35,6 +37,7 @@ _HARMLESS_LAST = frozenset({
     "file", "path", "dir", "len", "length", "limit", "count", "budget", "size", "dim", "type", "dropout", "ids",
     "rate", "ratio", "prob", "heads", "timeout", "method", "mode", "column", "weight", "loss",
 })  # fmt: skip
+_PACKAGE_KEYS = ("pkg.", "build.", "conda.")
 _SWITCHES = frozenset({"true", "false", "none", "null", "yes", "no", "on", "off", "0", "1", ""})
 _HARMLESS_QUERY = frozenset({"ref", "rev", "revision", "branch", "tag", "version", "subdirectory", "egg", "sslmode"})
 
@@ -147,9 +150,13 @@ class Redactor:
         """The text as it may be recorded. Undecodable bytes and NUL, which stores refuse, become U+FFFD."""
         return _UNSTORABLE.sub("\ufffd", self._home.sub("~", self.credentials(text)))
 
+    def key(self, key: str) -> str:
+        """A fact's key as it may be recorded."""
+        return key if key.startswith(_PACKAGE_KEYS) and key.isascii() else self.text(key)
+
     def value(self, key: str, value: Scalar) -> Scalar:
         """A fact's value as it may be recorded. Packages may have any name: `google-auth` is no secret."""
-        if not key.startswith(("pkg.", "build.", "conda.")) and _is_secret(key, str(value)):
+        if not key.startswith(_PACKAGE_KEYS) and _is_secret(key, str(value)):
             return REDACTED
         return self.text(value) if isinstance(value, str) else value
 

@@ -60,19 +60,19 @@ class Appender:
 class Tail:
     """Reads a log from where it last stopped. It waits for an unfinished last line, and skips a torn one."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
-        self._offset = 0
+        self.offset = offset
 
     def __iter__(self) -> Iterator[Any]:
-        if not os.path.exists(self.path) or os.path.getsize(self.path) <= self._offset:
+        if not os.path.exists(self.path) or os.path.getsize(self.path) <= self.offset:
             return
         with open(self.path, "rb") as file:
-            file.seek(self._offset)
+            file.seek(self.offset)
             for line in file:
                 if not line.endswith(b"\n"):
                     return
-                self._offset += len(line)
+                self.offset += len(line)
                 try:
                     yield json.loads(line)
                 except ValueError:

@@ -23,8 +23,8 @@ _MOST_PARCEL_BYTES = 2**26
 _ENTRY = re.compile(r"((?:rank|steps|snapshot|windows)-[\w.-]+\.jsonl?)@(\d{1,9})")
 
 
-def pack(paths: Iterable[Path], sent: Mapping[str, int]) -> tuple[bytes | None, dict[str, int]]:
-    """The next parcel, or None if nothing is new; and what to pass as `sent` once it has arrived."""
+def pack(paths: Iterable[Path], sent: Mapping[str, int]) -> tuple[bytes | None, dict[str, int], bool]:
+    """The next parcel, or None if nothing is new; what to pass as `sent` once it has arrived; and whether it is full."""
     marks, room = dict(sent), _MOST_PARCEL_BYTES
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as parcel:
@@ -40,7 +40,7 @@ def pack(paths: Iterable[Path], sent: Mapping[str, int]) -> tuple[bytes | None, 
             parcel.writestr(f"{path.name}@{offset}", content)
             marks[path.name] = offset + len(content) if is_log else mark
             room -= len(content)
-    return (buffer.getvalue() if marks != sent else None), marks
+    return (buffer.getvalue() if marks != sent else None), marks, room <= 0
 
 
 def unpack(content: bytes, folder: Path) -> None:

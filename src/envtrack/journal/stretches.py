@@ -11,7 +11,7 @@ from envtrack.journal.files import Tail
 from envtrack.journal.layout import decode
 from envtrack.model.window import Event, Window
 
-_LAST_BYTES = 2**18
+_LAST_BYTES = 2**16
 
 
 def windows_between(path: Path, since: float, until: float, most: int) -> list[Window]:
@@ -32,10 +32,13 @@ def windows_between(path: Path, since: float, until: float, most: int) -> list[W
 
 
 def last_records(path: Path) -> list[Window | Event]:
-    return list(decode(Tail(path, max(path.stat().st_size - _LAST_BYTES, 0))))
+    return list(_records_from(path, max(path.stat().st_size - _LAST_BYTES, 0)))
 
 
 def _windows_from(path: Path, offset: int) -> Iterator[Window]:
+    return (record for record in _records_from(path, offset) if isinstance(record, Window))
+
+
+def _records_from(path: Path, offset: int) -> Iterator[Window | Event]:
     """The line that the offset cuts is skipped like any torn one."""
-    lines = (line for line in Tail(path, offset) if isinstance(line, dict))
-    return (record for record in decode(lines) if isinstance(record, Window))
+    return decode(Tail(path, offset))

@@ -8,6 +8,15 @@ from typing import NamedTuple
 
 GPU_METRIC = re.compile(r"gpu_(\d+)_(.+)")
 """Splits `gpu_0_power_usage_watts` into the job's GPU number and the quantity."""
+_BUILT_IN = re.compile(
+    r"gpu_(\d+_\w+|utilization_percentage)|cpu_\w+_percentage|system_memory_\w+|job_(cpu_cores|memory_megabytes|processes)"
+    r"|(disk|network|paging)_\w+_(megabytes|percentage|per_second)|(interrupts|context_switches)_per_second"
+)
+
+
+def is_built_in(metric: str) -> bool:
+    """False for a plugin's metric."""
+    return bool(_BUILT_IN.fullmatch(metric))
 
 
 class Increment(float):
@@ -40,7 +49,7 @@ class Window(NamedTuple):
 
 
 class Event(NamedTuple):
-    """Something that the monitor saw: a `problem` with a source, the trainer's `death`, or an orderly `stop`."""
+    """Something that the monitor saw: a `problem` with a source, or the trainer's `death`."""
 
     time: float
     kind: str

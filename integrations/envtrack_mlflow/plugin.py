@@ -1,0 +1,84 @@
+"""The `envtrack` entry point. Every snapshot and monitor loads it, so MLflow is imported only when it is used."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import envtrack
+
+_ID = r"[\w-]{1,128}"
+_RUN_URL = re.compile(rf"(https?://[^#?]+?)/?(?:\?[^#]*)?#/experiments/[^/]+/runs/({_ID})(?:[/?].*)?")
+_DATABRICKS_URL = re.compile(rf"https://[^/]+/ml/experiments/\d+/runs/({_ID})(?:[/?].*)?")
+
+
+def _open(run_id: str, client: Any = None, uri: str | None = None) -> envtrack.Run:
+    from envtrack_mlflow.run import MlflowRun
+    from envtrack_mlflow.store import Store
+
+    return MlflowRun(run_id, Store(client, uri))
+
+
+class MlflowBackend(envtrack.Backend):
+    name = "mlflow"
+
+    def open(self, run: object, client: object = None) -> envtrack.Run | None:
+        if isinstance(run, str) and run.startswith("mlflow:"):
+            if not re.fullmatch(_ID, run_id := run.removeprefix("mlflow:")):
+                raise envtrack.EnvtrackError("an MLflow reference is mlflow:RUN_ID")
+            return _open(run_id, client)
+        if isinstance(run, str):
+            if url := _RUN_URL.fullmatch(run):
+                return _open(url[2], client, url[1])
+            return _open(url[1], client) if (url := _DATABRICKS_URL.fullmatch(run)) else None
+        entities = sys.modules.get("mlflow.entities")
+        if entities and isinstance(run, entities.Run):
+            return _open(run.info.run_id, client)
+        return None
+
+    def reopen(self, reference: str, address: Mapping[str, str]) -> envtrack.Run:
+        uri, current = address["uri"], os.environ.get("MLFLOW_TRACKING_URI", "")
+        if envtrack.redact(current, keep_paths=True) == uri:
+            uri = current
+        elif "[redacted]" in uri:
+            raise envtrack.EnvtrackError(f"journals keep no credentials; set MLFLOW_TRACKING_URI to the whole of {uri}")
+        return _open(reference.removeprefix("mlflow:"), uri=uri)
+
+    def active(self) -> object:
+        active_run = getattr(sys.modules.get("mlflow"), "active_run", None)
+        return active_run and active_run()
+
+    def create(self, name: str) -> envtrack.Run:
+        from envtrack_mlflow.store import Store
+
+        store = Store()
+        run = _open(store.client.create_run(store.current_experiment(), run_name=name).info.run_id, store.client)
+        run.state["owned"] = True
+        return run
+
+    def can_find(self) -> bool:
+        """Never the default store, which a search would create in the working directory."""
+        is_set = getattr(sys.modules.get("mlflow"), "is_tracking_uri_set", None)
+        return bool(is_set() if is_set else os.environ.get("MLFLOW_TRACKING_URI"))
+
+    def find(self, note: str, value: str) -> Iterator[envtrack.Run]:
+        from envtrack_mlflow.searching import runs_with_note
+        from envtrack_mlflow.store import Store
+
+        store = Store()
+        return (_open(run_id, store.client) for run_id in runs_with_note(store, note, value))
+
+    def list_runs(self, collection: str) -> Iterable[envtrack.RunSummary]:
+        from envtrack_mlflow.searching import summaries
+        from envtrack_mlflow.store import Store
+
+        store = Store()
+        return summaries(store, collection, lambda run_id: _open(run_id, store.client))
+
+
+@envtrack.hookimpl
+def envtrack_backends() -> list[envtrack.Backend]:
+    return [MlflowBackend()]

@@ -1,0 +1,54 @@
+"""Runs a user's command as if we were not there: its streams, signals and exit code pass through."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
+
+from envtrack.cli.output import say
+
+PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
+_FORWARDED = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
+
+
+def _terminal_signals_us_both() -> bool:
+    try:
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return sys.platform == "win32"
+
+
+def start(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+    """Exits as a shell would if the command cannot be started."""
+    try:
+        child = subprocess.Popen(argv, env={**os.environ, **(variables or {})}, close_fds=False)
+    except OSError as error:
+        say(f"Error: {argv[0]}: {error.strerror}")
+        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+
+    def forward(number: int, frame: object) -> None:
+        if child.returncode is not None:  # only our own closing is left, and the user will not wait for it
+            exit_like(child.returncode)
+        if not (signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _terminal_signals_us_both()):
+            child.send_signal(number)
+
+    for number in (getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, forward)
+    return child
+
+
+def exit_like(code: int) -> NoReturn:
+    """A signal that ended the command ends us too, so that a shell loop stops at Ctrl-C. Others become 128 + n."""
+    if -code in (signal.SIGINT, signal.SIGTERM):
+        sys.stdout.flush()
+        with contextlib.suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+            os.kill(os.getpid(), -code)
+    sys.exit(code if code >= 0 else 128 - code)

@@ -1,0 +1,49 @@
+"""`envtrack plugins`."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+import click
+
+from envtrack import plugins
+from envtrack.capture import this_program
+from envtrack.cli.output import json_option, print_json
+from envtrack.guard import Deadline, Task
+from envtrack.model.errors import Unknown
+from envtrack.render.table import text_table
+from envtrack.settings import resolve
+
+
+@click.command("plugins")
+@json_option
+def command(as_json: bool) -> None:
+    """List the plugins: what each provides, or why it failed."""
+    settings = resolve()
+    hooks: dict[str, dict[str, Any]] = {
+        "probes": {"settings": settings, "subject": this_program()},
+        "sources": {"settings": settings, "pids": [os.getpid()]},
+        "backends": {},
+    }
+    found = [plugins.ENVIRONMENT, plugins.PROCESS, plugins.HOST, plugins.GPU, *plugins.installed()]
+    tasks = [{hook: Task(hook, partial(plugins.call, each, hook, **hooks[hook])) for hook in hooks} for each in found]
+    deadline = Deadline(plugins.LOAD_TIMEOUT_S)
+    listed = []
+    for plugin, calls in zip(found, tasks, strict=True):
+        entry: dict[str, Any] = {"name": plugin.name, "target": plugin.target, "error": None}
+        for hook, task in calls.items():
+            outcome = task.outcome(deadline)
+            entry[hook] = [] if isinstance(outcome, Unknown) else list(dict.fromkeys(item.name for item in outcome))
+            entry["error"] = entry["error"] or (str(outcome) if isinstance(outcome, Unknown) else None)
+        listed.append(entry)
+    if as_json:
+        print_json({"plugins": listed})
+        return
+    rows = [("PLUGIN", "MODULE", "PROVIDES")]
+    for entry in listed:
+        provides = [f"{hook}: {', '.join(entry[hook])}" for hook in hooks if entry[hook]]
+        provides += [f"FAILED: {entry['error']}"] * bool(entry["error"])
+        rows.append((entry["name"], entry["target"], "; ".join(provides) or "nothing on this machine"))
+    click.echo(text_table(rows))

@@ -1,0 +1,55 @@
+"""`envtrack run`."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+
+import click
+
+from envtrack import plugins
+from envtrack.cli import foreground
+from envtrack.cli.output import say
+from envtrack.installed import entry_points
+from envtrack.model.errors import EnvtrackError
+from envtrack.settings import resolve
+from envtrack.tracking.attaching import WRAPPER_VARIABLE
+from envtrack.tracking.wrapper import OWN_RUN_WAIT_S, Wrapper, subject_of
+
+
+def _wait(child: subprocess.Popen[bytes], timeout_s: float) -> None:
+    try:
+        child.wait(timeout_s)
+    except subprocess.TimeoutExpired:
+        return
+
+
+@click.command("run", context_settings=foreground.PASS_THROUGH)
+@click.option("--to", metavar="mlflow|wandb", help="Create a run in this tracker if the command starts none itself.")
+@click.argument("argv", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- CMD...")
+def command(to: str | None, argv: tuple[str, ...]) -> None:
+    """Run a command, Python or not, with tracking on.
+
+    Its streams, signals and exit code pass through. The MLflow and W&B runs that it starts are enriched, if envtrack
+    is installed in its environment.
+    """
+    backend = plugins.backend_named(to) if to else None
+    if to in ("mlflow", "wandb") and to not in sys.modules and not getattr(find_spec(to), "origin", None):
+        raise EnvtrackError(f"{to} is not installed; run `pip install {to}`")
+    settings = resolve()
+    subject = subject_of(argv, settings)
+    automatic = os.environ.get("ENVTRACK_AUTO") or ",".join(each.name for each in entry_points("envtrack.auto"))
+    with tempfile.TemporaryDirectory(prefix="envtrack-") as folder:
+        marker = os.path.join(folder, "has-a-run")
+        child = foreground.start(argv, {"ENVTRACK_AUTO": automatic, WRAPPER_VARIABLE: marker})
+        os.environ["ENVTRACK_AUTO"] = "off"  # for our own import of the tracker
+        wrapper = Wrapper(child.pid, subject, settings)
+        _wait(child, OWN_RUN_WAIT_S if backend else 0)
+        wrapper.note_end(child.poll())
+        reference = wrapper.create_run(backend) if backend and not os.path.exists(marker) else None
+        wrapper.finish(code := child.wait())
+    say(f"envtrack: recorded {reference or wrapper.tracking.directory or 'nothing'}")
+    foreground.exit_like(code)

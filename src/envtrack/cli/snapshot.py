@@ -1,0 +1,43 @@
+"""`envtrack snapshot`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import click
+
+from envtrack.cli.output import json_option
+
+if TYPE_CHECKING:
+    from envtrack.model.snapshot import Snapshot
+
+
+def snapshot_of(reference: str | None) -> Snapshot:
+    """Each way imports only what it needs."""
+    if reference is None:
+        from envtrack.capture import snapshot
+
+        return snapshot()
+    from envtrack.readers.references import load
+
+    return load(reference)
+
+
+@click.command("snapshot")
+@click.argument("ref", required=False)
+@click.option("--all", "everything", is_flag=True, help="List every package, not only the key ones.")
+@click.option("--markdown", is_flag=True, help="Print Markdown, for a bug report.")
+@json_option
+def command(ref: str | None, everything: bool, markdown: bool, as_json: bool) -> None:
+    """Show an environment: this one, or REF's."""
+    if markdown and as_json:
+        raise click.UsageError("choose one of --markdown and --json")
+    snapshot = snapshot_of(ref)
+    if as_json:
+        click.echo(snapshot.to_json())
+        return
+    from envtrack.render.snapshot import snapshot_markdown, snapshot_text
+    from envtrack.settings import resolve
+
+    render = snapshot_markdown if markdown else snapshot_text
+    click.echo(render(snapshot, resolve().packages, everything=everything))

@@ -1,0 +1,91 @@
+"""`envtrack watch`."""
+
+from __future__ import annotations
+
+import contextlib
+import csv
+import itertools
+import json
+import shutil
+import sys
+import time
+from collections.abc import Iterator
+
+import click
+
+from envtrack.cli.output import say
+from envtrack.model.window import Fold
+from envtrack.monitor.sampler import Sampler, fold_into
+from envtrack.render import watch
+from envtrack.settings import resolve
+
+_LONGEST_INTERVAL_S = 5.0  # the driver's buffer of utilization samples holds about twelve seconds
+
+
+def _sleep(seconds: float) -> bool:
+    time.sleep(seconds)
+    return False
+
+
+def _rows(delay: float) -> Iterator[dict[str, float]]:
+    samples_a_row = -int(-delay // _LONGEST_INTERVAL_S)
+    settings = resolve({"interval": delay / samples_a_row, "window": delay / samples_a_row})
+    sampler = Sampler(settings._replace(metrics=(*settings.metrics, "system")), ())
+    batches = sampler.every_interval(_sleep)
+    while True:
+        fold = Fold()
+        for samples in itertools.islice(batches, samples_a_row):
+            fold_into(fold, samples)
+        for problem in sampler.new_problems():
+            say(": ".join(problem))
+        yield watch.with_total({**{name: stats.mean for name, stats in fold.stats().items()}, **fold.sums})
+
+
+def _print_table(rows: Iterator[dict[str, float]], each_gpu: bool) -> None:
+    seen: set[str] = set()
+    groups, since_header = {}, 0
+    for values in rows:
+        earlier = groups
+        if not values.keys() <= seen or not groups:
+            seen |= values.keys()
+            groups = watch.layout(seen, each_gpu=each_gpu)
+        if groups != earlier or (sys.stdout.isatty() and since_header >= shutil.get_terminal_size().lines - 3):
+            click.echo(watch.header(groups))
+            since_header = 0
+        click.echo(watch.row(groups, values))
+        since_header += 1
+
+
+def _print_csv(rows: Iterator[dict[str, float]], each_gpu: bool) -> None:
+    writer, names = csv.writer(sys.stdout, lineterminator="\n"), None
+    for values in rows:
+        if names is None:
+            names = [
+                column.metric for columns in watch.layout(values, each_gpu=each_gpu).values() for column in columns
+            ]
+            # A spreadsheet would take a plugin's name such as `=x` for a formula.
+            writer.writerow(["time", *("'" * (not name[0].isalnum()) + name for name in names)])
+        writer.writerow([f"{time.time():.3f}", *(f"{values[name]:.6g}" if name in values else "" for name in names)])
+        sys.stdout.flush()
+
+
+@click.command("watch")
+@click.argument("delay", type=click.FloatRange(0.01, 86400), default=1.0)
+@click.argument("count", type=click.IntRange(1), required=False)
+@click.option("-f", "--full", is_flag=True, help="Add a column for each GPU.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print the same columns as CSV.")
+@click.option("--json", "as_json", is_flag=True, help="Print every metric, as one JSON object a line.")
+def command(delay: float, count: int | None, full: bool, as_csv: bool, as_json: bool) -> None:
+    """Print a row of host and GPU load every DELAY seconds, COUNT times or until Ctrl-C.
+
+    Each figure is the mean since the last row. Disk, net and paging are bytes a second; cpu and gpu are percentages.
+    """
+    if as_csv and as_json:
+        raise click.UsageError("choose one of --csv and --json")
+    rows = itertools.islice(_rows(delay), count)
+    with contextlib.suppress(KeyboardInterrupt):
+        if as_json:
+            for values in rows:
+                click.echo(json.dumps({"time": time.time(), **values}))
+        else:
+            (_print_csv if as_csv else _print_table)(rows, full)

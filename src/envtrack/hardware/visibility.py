@@ -1,0 +1,33 @@
+"""The rules by which CUDA reads CUDA_VISIBLE_DEVICES. NVML ignores the variable, so its clients must apply them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+_LEADING_INTEGER = re.compile(r"[+-]?[0-9]{1,9}")
+
+
+def visible(variable: str | None, count: int, complete_uuid: Callable[[str], str | None]) -> list[int | str]:
+    """The machine's index or the whole UUID of each GPU that CUDA would show, in the order of `cuda:i`.
+
+    `complete_uuid` gives the one UUID that starts with a text, or None. An invalid entry ends the list, as does a
+    change from indices to UUIDs or back. A GPU named twice hides them all.
+    """
+    if variable is None:
+        return list(range(count))
+    entries = [entry.strip() for entry in variable.split(",")]
+    by_uuid = entries[0].startswith(("GPU-", "MIG-"))
+    chosen: list[int | str] = []
+    for entry in entries:
+        found: int | str | None = None
+        if by_uuid and entry.startswith(("GPU-", "MIG-")):
+            found = complete_uuid(entry)
+        elif not by_uuid and (number := _LEADING_INTEGER.match(entry)) and 0 <= int(number[0]) < count:
+            found = int(number[0])
+        if found is None:
+            break
+        if found in chosen:
+            return []
+        chosen.append(found)
+    return chosen

@@ -1,0 +1,43 @@
+"""The GPUs and their driver, asked through a child process, since a driver call can hang or crash."""
+
+from __future__ import annotations
+
+import json
+
+from envtrack import children
+from envtrack.guard import Deadline
+from envtrack.model.errors import Unknown
+
+
+def facts(selection: str, deadline: Deadline) -> dict[str, object]:
+    found: dict[str, object] = {}
+    first = 0
+    while True:
+        request = children.json_line({"selection": selection, "first": first})
+        code, printed = children.run(
+            children.python_command("envtrack.hardware.gpu_facts"), deadline.left_s, stdin=request
+        )
+        asking = None
+        for line in printed.splitlines():
+            message = json.loads(line) if line.startswith(b'{"') and line.endswith(b"}") else {}
+            asking = message.get("asking", asking)
+            if "failure" in message:
+                raise Unknown(message["failure"])
+            code = 0 if "done" in message else code  # what follows concerns other jobs' GPUs
+            if "key" in message:
+                found[message["key"]] = Unknown(message["unknown"]) if "unknown" in message else message["value"]
+        if code == 0:
+            break
+        what = (
+            f"gave no answer within {deadline.timeout_s:g} s"
+            if code is None
+            else f"crashed its caller ({children.describe_exit(code)})"
+        )
+        if asking is None:
+            raise Unknown(f"NVML {what}")
+        found[f"gpu.{asking}"] = Unknown(f"NVML {what}")
+        if code is None:
+            break
+        first = asking + 1
+    names = {value for key, value in found.items() if key.endswith(".name") and isinstance(value, str)}
+    return {**found, "gpu.name": ", ".join(sorted(names)) or None}

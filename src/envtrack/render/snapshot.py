@@ -1,0 +1,87 @@
+"""A snapshot for people: grouped, as text or as Markdown for a bug report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from envtrack.model.packages import KEY_PACKAGES, normalise
+from envtrack.model.snapshot import Snapshot
+from envtrack.render.table import markdown_table, markdown_text, printable, show, text_table
+
+_GROUPS = {
+    "System": ("host", "os", "limit"),
+    "Python": ("python",),
+    "CPU and memory": ("cpu", "memory", "disk"),
+    "GPUs": ("gpu",),
+    "Frameworks": ("torch", "tensorflow", "jax", "cupy"),
+    "In the process": ("runtime", "loaded"),
+    "Tools": ("tool", "cuda"),
+    "Code": ("git", "process"),
+    "Variables": ("var", "nccl_conf"),
+}
+_GROUP_OF = {namespace: title for title, namespaces in _GROUPS.items() for namespace in namespaces}
+_LISTED_APART = ("pkg.", "build.", "conda.", "envtrack.")
+
+Rows = list[tuple[str, str]]
+
+
+def _gpu_rows(snapshot: Snapshot) -> Rows:
+    """A fact that all GPUs share takes one row, so that eight GPUs take little more room than one."""
+    by_name: dict[str, dict[int, str]] = {}
+    for key, value in snapshot.section("gpu").items():
+        number, _, name = key.partition(".")
+        if number.isdecimal():
+            by_name.setdefault(name, {})[int(number)] = show(name, value)
+    count = len({number for values in by_name.values() for number in values})
+    rows = []
+    for name, values in sorted(by_name.items(), key=lambda item: item[0] != "name"):
+        if count > 1 and len(values) == count and len(set(values.values())) == 1:
+            rows.append((f"gpu.*.{name}", next(iter(values.values()))))
+        elif name == "index" and len(values) == count > 1:
+            rows.append(("gpu.*.index", ", ".join(value for _, value in sorted(values.items()))))
+        else:
+            rows += [(f"gpu.{number}.{name}", value) for number, value in sorted(values.items())]
+    return rows
+
+
+def _package_rows(snapshot: Snapshot, names: Sequence[str]) -> Rows:
+    rows = []
+    for name in names:
+        build = str(snapshot.get(f"build.{name}", ""))
+        rows.append((name, str(snapshot[f"pkg.{name}"]) + f"  ({build})" * (" " in build)))
+    return rows
+
+
+def _sections(snapshot: Snapshot, key_packages: Sequence[str], everything: bool) -> dict[str, Rows]:
+    sections: dict[str, Rows] = {title: [] for title in (*_GROUPS, "Other")}
+    for key, value in snapshot.items():
+        parts = key.split(".")
+        if not key.startswith(_LISTED_APART) and not (parts[0] == "gpu" and len(parts) > 2 and parts[1].isdecimal()):
+            sections[_GROUP_OF.get(parts[0], "Other")].append((key, show(key, value)))
+    sections["GPUs"] += _gpu_rows(snapshot)
+    packages = list(snapshot.section("pkg"))
+    key_names = {*KEY_PACKAGES, *map(normalise, key_packages)}
+    chosen = [name for name in packages if everything or name in key_names or name.startswith("nvidia-")]
+    title = "Packages" if len(chosen) == len(packages) else f"Key packages ({len(chosen)} of {len(packages)})"
+    sections[title] = _package_rows(snapshot, chosen)
+    sections["Conda packages"] = [(name, str(value)) for name, value in snapshot.section("conda").items() if everything]
+    sections["Not known"] = list(snapshot.problems.items())
+    return {title: rows for title, rows in sections.items() if rows}
+
+
+def snapshot_text(snapshot: Snapshot, key_packages: Sequence[str] = (), *, everything: bool = False) -> str:
+    sections = _sections(snapshot, key_packages, everything)
+    width = min(max((len(key) for rows in sections.values() for key, _ in rows), default=0), 32)
+    blocks = (
+        printable(title) + "\n" + text_table([(key.ljust(width), value) for key, value in rows], indent="  ")
+        for title, rows in sections.items()
+    )
+    return "\n\n".join([f"Environment {snapshot.fingerprint}", *blocks])
+
+
+def snapshot_markdown(snapshot: Snapshot, key_packages: Sequence[str] = (), *, everything: bool = False) -> str:
+    blocks = (
+        f"#### {markdown_text(title)}\n\n" + markdown_table(("Name", "Value"), rows)
+        for title, rows in _sections(snapshot, key_packages, everything).items()
+    )
+    return "\n\n".join([f"<details>\n<summary>Environment {snapshot.fingerprint}</summary>", *blocks, "</details>"])

@@ -1,0 +1,35 @@
+"""Turns ever-growing counters into what they gained between two samples."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+MEGABYTE = 1e6  # as MLflow counts it
+
+
+class Gain(NamedTuple):
+    amount: float
+    seconds: float
+
+    @property
+    def per_second(self) -> float:
+        return self.amount / self.seconds
+
+
+class Counters:
+    def __init__(self) -> None:
+        self._last: dict[str, tuple[float, float]] = {}
+
+    def gain(self, name: str, value: float | None) -> Gain | None:
+        """None for the first reading, and after a counter was reset or wrapped: the gain is then unknown."""
+        if value is None:
+            return None
+        now, last = time.monotonic(), self._last.get(name)
+        self._last[name] = (value, now)
+        return Gain(value - last[0], now - last[1]) if last and value >= last[0] and now > last[1] else None
+
+    def rate(self, name: str, value: float | None, unit: float = 1.0) -> dict[str, float]:
+        """`{name: units a second}`, or nothing if that is unknown."""
+        gain = self.gain(name, value)
+        return {name: gain.per_second / unit} if gain else {}

@@ -1,0 +1,77 @@
+"""The built-in sources of the job's GPUs. Each GPU is a source of its own, so that a dead one costs only itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import psutil
+
+from envtrack.hardware import nvml
+from envtrack.hookspecs import Source, hookimpl
+from envtrack.model.errors import Unknown
+from envtrack.settings import Settings
+from envtrack.sources.gpu_health import Health
+from envtrack.sources.gpu_load import Load
+from envtrack.sources.process_tree import ProcessTree
+
+Reader = Callable[[], Mapping[str, object]]
+
+
+def job_gpus(settings: Settings, pids: Sequence[int]) -> list[nvml.Gpu]:
+    """Our own variable serves for our parent, whose script may have set it after the process began."""
+    variables: Mapping[str, str] = os.environ
+    if pids and os.getppid() not in pids and os.getpid() not in pids:
+        with contextlib.suppress(psutil.Error):
+            variables = psutil.Process(pids[0]).environ() or variables
+    return nvml.choose(settings.gpus, variables.get("CUDA_VISIBLE_DEVICES"))
+
+
+@hookimpl
+def envtrack_sources(settings: Settings, pids: Sequence[int]) -> Iterator[Source]:
+    try:
+        gpus = job_gpus(settings, pids)
+    except nvml.NoDriver:
+        return
+    tree = ProcessTree(pids)
+    for gpu in gpus:
+        load, health, name = Load(gpu), Health(gpu, tree), f"gpu_{gpu.ordinal}"
+        expected = {
+            "utilization": load.utilization,
+            "memory": load.memory,
+            "power": load.power,
+            "temperature": load.temperature,
+        }
+        often = {"clock": load.sm_clock, "energy": load.energy, "throttling": load.throttling}
+        rarely: dict[str, Reader] = {"xid": health.xids, "ecc": health.ecc}
+        rarely |= {"job": health.job_memory} if pids else {}
+        groups = {"activity": health.activity, "clocks": health.memory_clock, "links": health.links}
+        rarely |= {group: groups[group] for group in settings.metrics if group in groups}
+        yield Source(name, GpuReaders(gpu, {**expected, **often}, tuple(expected)).sample)
+        yield Source(name, GpuReaders(gpu, rarely, ("links", "activity")).sample, every_s=max(settings.window, 0.2))
+
+
+class GpuReaders:
+    """Asks each reader by itself, and never again once the GPU has said that it cannot answer."""
+
+    def __init__(self, gpu: nvml.Gpu, readers: Mapping[str, Reader], missed: Sequence[str] = ()) -> None:
+        """The absence of those in `missed` is explained; many GPUs lack the others."""
+        self._prefix = f"gpu_{gpu.ordinal}_"
+        self._readers = dict(readers)
+        self._missed = missed
+
+    def sample(self) -> dict[str, object]:
+        readings: dict[str, object] = {}
+        for name, read in list(self._readers.items()):
+            try:
+                for quantity, value in read().items():
+                    readings[self._prefix + quantity if quantity else ""] = value
+            except nvml.Unsupported as why:
+                del self._readers[name]
+                readings |= {name: why} if name in self._missed else {}
+            except nvml.Lost as why:
+                readings.setdefault("", why)
+            except Unknown as why:
+                readings[name] = why
+        return readings

@@ -1,0 +1,75 @@
+"""Fetches the runs of a comparison, with one download for each distinct environment."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, runtime_checkable
+
+from envtrack.analysis.compare import Member
+from envtrack.backend import RunSummary
+from envtrack.model.snapshot import Scalar, Snapshot
+from envtrack.plugins import backend_named, installed
+from envtrack.readers.references import NoRecord, find_run, load, local_path, name_of
+
+_NOTED_FACTS = {"git_commit": "git.commit", "git_dirty": "git.dirty", "host": "host.name"}
+_SWITCHES: dict[Scalar, Scalar] = {"true": True, "True": True, "false": False, "False": False}
+
+
+@runtime_checkable
+class _Described(Protocol):
+    def describe(self) -> RunSummary | None: ...
+
+
+def list_collection(name: str) -> Iterable[RunSummary]:
+    """The runs of `BACKEND:NAME`, or of the MLflow experiment of that name."""
+    scheme, _, rest = name.partition(":")
+    if rest and any(plugin.name == scheme for plugin in installed()):
+        return backend_named(scheme).list_runs(rest)
+    return backend_named("mlflow").list_runs(name)
+
+
+def listed_members(summaries: Iterable[RunSummary], *, untracked: bool) -> Iterator[Member]:
+    """Runs with no record are passed over. `untracked` looks for other tools' records, at several requests a run."""
+    snapshots: dict[Scalar, Snapshot] = {}
+    for summary in summaries:
+        if "fingerprint" in summary.notes or untracked:
+            try:
+                yield _member(summary, snapshots)
+            except NoRecord:
+                continue
+
+
+def named_members(references: Sequence[str]) -> Iterator[Member]:
+    for reference in references:
+        run = None if reference == "-" or local_path(reference) else find_run(reference)
+        snapshot = load(run or reference)
+        summary = run.describe() if isinstance(run, _Described) else None
+        name = name_of(reference)
+        member = Member(name, name, snapshot.taken_at, snapshot, _context(snapshot), {}, {})
+        yield _with_summary(member, summary) if summary else member
+
+
+def _member(summary: RunSummary, snapshots: dict[Scalar, Snapshot]) -> Member:
+    fingerprint = summary.notes.get("fingerprint")
+    if fingerprint is None:
+        snapshot = load(summary.run)
+        context = _context(snapshot)
+        # Thousands of equal snapshots would fill the memory.
+        snapshot = snapshots.setdefault(snapshot.fingerprint, snapshot)
+    else:
+        if fingerprint not in snapshots:
+            snapshots[fingerprint] = load(summary.run)
+        snapshot = snapshots[fingerprint]
+        noted = {key: summary.notes[note] for note, key in _NOTED_FACTS.items() if note in summary.notes}
+        context = {key: _SWITCHES.get(value, value) for key, value in noted.items()}
+    return _with_summary(Member(summary.run.reference, "", None, snapshot, context, {}, {}), summary)
+
+
+def _with_summary(member: Member, summary: RunSummary) -> Member:
+    return member._replace(
+        name=summary.name, started_at=summary.started_at, params=summary.params, metrics=summary.metrics
+    )
+
+
+def _context(snapshot: Snapshot) -> dict[str, Scalar]:
+    return {key: value for key, value in snapshot.items() if snapshot.role(key) == "context"}

@@ -1,0 +1,122 @@
+"""Recognises a launcher from its variables: which rank is this, and of which job?"""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from envtrack.model.rank import Rank
+
+
+class _Launcher(NamedTuple):
+    name: str
+    rank: tuple[str, ...]
+    world_size: tuple[str, ...]
+    local_rank: tuple[str, ...]
+    local_size: tuple[str, ...]
+    node: tuple[str, ...]
+
+
+# The innermost launcher comes first: torchrun is often started by srun.
+_LAUNCHERS = (
+    _Launcher("torch", ("RANK",), ("WORLD_SIZE",), ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"),
+              ("LOCAL_WORLD_SIZE", "LOCAL_SIZE"), ("GROUP_RANK", "NODE_RANK", "CROSS_RANK", "SLURM_NODEID")),
+    _Launcher("openmpi", ("OMPI_COMM_WORLD_RANK",), ("OMPI_COMM_WORLD_SIZE",), ("OMPI_COMM_WORLD_LOCAL_RANK",),
+              ("OMPI_COMM_WORLD_LOCAL_SIZE",), ()),
+    _Launcher("mpi", ("PMI_RANK",), ("PMI_SIZE",), ("MPI_LOCALRANKID", "SLURM_LOCALID"), ("MPI_LOCALNRANKS",), ()),
+    _Launcher("slurm", ("SLURM_PROCID",), ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), ("SLURM_LOCALID",),
+              ("SLURM_NTASKS_PER_NODE",), ("SLURM_NODEID",)),
+)  # fmt: skip
+_JOB_IDS = (
+    "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "PMIX_NAMESPACE",
+    "OMPI_MCA_ess_base_jobid", "RAY_JOB_ID",
+)  # fmt: skip
+
+
+def _number(variables: Mapping[str, str], *names: str) -> int | None:
+    return next((int(text) for name in names if re.fullmatch(r"[0-9]{1,9}", text := variables.get(name, ""))), None)
+
+
+def _lightning_rank(variables: Mapping[str, str]) -> int | None:
+    """Lightning's own launcher sets no RANK. Beyond node 0 only the process group knows it."""
+    local_rank, node = _number(variables, "LOCAL_RANK"), _number(variables, "NODE_RANK", "GROUP_RANK")
+    if local_rank is None or not node:
+        return local_rank
+    distributed = sys.modules.get("torch.distributed")
+    is_initialized = getattr(distributed, "is_initialized", lambda: False)
+    return int(distributed.get_rank()) if distributed and is_initialized() else None
+
+
+def _refined_name(variables: Mapping[str, str]) -> str:
+    if any(name.startswith("ACCELERATE_") for name in variables):
+        return "accelerate"
+    if "TORCHELASTIC_RUN_ID" in variables:
+        return "torchrun"
+    return "ray" if "RAY_JOB_ID" in variables else "torch" if "RANK" in variables else "lightning"
+
+
+def detect(variables: Mapping[str, str] = os.environ) -> Rank:
+    """Rank 0 of 1 unless a launcher says that there are several."""
+    for launcher in _LAUNCHERS:
+        rank, size = _number(variables, *launcher.rank), _number(variables, *launcher.world_size)
+        is_torch = launcher.name == "torch"
+        if is_torch and size and rank is None:
+            rank = _lightning_rank(variables)
+        if rank is None or size is None or rank >= size:
+            continue
+        # A batch script has Slurm's variables too, but is one process.
+        if size == 1 or (
+            launcher.name == "slurm"
+            and "SLURM_JOB_ID" in variables
+            and "SLURM_STEP_ID" not in variables
+            and "SLURM_JOB_NODELIST" in variables
+        ):
+            break
+        local_rank, node = _number(variables, *launcher.local_rank), _number(variables, *launcher.node)
+        return Rank(
+            rank,
+            size,
+            rank if local_rank is None else local_rank,
+            _number(variables, *launcher.local_size),
+            _file_name(socket.gethostname()) if node is None else str(node),
+            _refined_name(variables) if is_torch else launcher.name,
+        )
+    return Rank()
+
+
+def _file_name(host: str) -> str:
+    """A node's name is part of file names."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", host)
+
+
+def _digest(*parts: object) -> str:
+    import hashlib
+
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
+
+
+def job_key(rank: Rank) -> str:
+    """The same on all ranks of a job, and different for any two jobs that run at the same time."""
+    variables = os.environ
+    ids = [variables.get(name) for name in _JOB_IDS]
+    if "TORCHELASTIC_RUN_ID" not in variables:  # torchrun's nodes may each be a step of their own
+        ids.append(variables.get("SLURM_STEP_ID"))
+    on_one_host = variables.get("MASTER_ADDR", "").startswith(("localhost", "127.", "::1")) or not any(ids)
+    host = socket.gethostname() if on_one_host else None
+    return f"{rank.launcher}-{_digest(ids, rank.world_size, host, None if any(ids) else os.getppid())}"
+
+
+def restarts() -> int:
+    return _number(os.environ, "TORCHELASTIC_RESTART_COUNT") or 0
+
+
+def lasting_parent() -> str:
+    """Names the process that outlives an attempt: torchrun's agent, which restarts its workers, or else this one."""
+    import psutil
+
+    process = psutil.Process(os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else os.getpid())
+    return _digest(socket.gethostname(), process.pid, process.create_time(), os.environ.get("TORCHELASTIC_RUN_ID"))
