@@ -78,7 +78,7 @@ class WandbMock:
         operation = re.search(r"(?:query|mutation)\s+(\w+)", query)[1]
         self.operations.append(operation)
         if "__type" in query:  # older releases ask which fields the server has
-            fields = [{"name": "projectId"}, {"name": "internalId"}]
+            fields = [{"name": name} for name in ("projectId", "internalId", "createRunFiles")]
             return {name: {"fields": fields, "inputFields": []} for name in re.findall(r"(\w+): __type", query)}
         if "upsertBucket" in query:
             return {"upsertBucket": self._upsert(variables)}

@@ -16,9 +16,8 @@ class Build(NamedTuple):
     channel: str = ""
     conda_build: str = ""
     origin: str = ""
-    """The URL or folder of a package that came from no index."""
+    """The URL or folder of a package that came from no index; after a folder, the state of its checkout."""
     editable: bool = False
-    dirty: bool = False
 
     @property
     def is_conda(self) -> bool:
@@ -35,8 +34,8 @@ def parse_build(text: object) -> Build:
     if installer == "conda":
         channel, conda_build, *_ = *words, "", ""
         return Build(installer, _channel_name(channel), conda_build)
-    editable, dirty = words[:1] == ["editable"], words[-1:] == ["dirty"]
-    return Build(installer, origin=" ".join(words[editable : len(words) - dirty]), editable=editable, dirty=dirty)
+    editable = words[:1] == ["editable"]
+    return Build(installer, origin=" ".join(words[editable:]), editable=editable)
 
 
 def split_conda(text: object) -> tuple[str, str]:

@@ -142,7 +142,7 @@ def echoed_key(key: str) -> str:
         return f"pkg.{package}"
     if PER_GPU.fullmatch(key) and key.endswith(".name"):
         return "gpu.name"
-    return {"python.platform": "os.kernel", "git.diff_hash": "git.dirty", "gpu.machine_count": "gpu.count"}.get(key, "")
+    return {"python.platform": "os.kernel", "git.diff_hash": "git.dirty"}.get(key, "")
 
 
 def _is_compared(key: str, *sides: Snapshot) -> bool:

@@ -29,8 +29,8 @@ _PACKAGES: tuple[tuple[str, Impact, int, str], ...] = (
      "results", 62, "model code or tokenization"),
     ("lightning|pytorch-lightning|keras|tf-keras|accelerate|deepspeed|flax|optax|megatron-core|torchtune|fastai",
      "results", 60, "the training loop and its defaults"),
-    ("flash-attn*|flashinfer*|xformers|triton|pytorch-triton*|bitsandbytes|apex|transformer-engine*|torchao|liger-kernel"
-     "|cupy*|onnxruntime*|tensorrt*", "results", 56, "GPU kernels: rounding and speed"),
+    ("flash-attn*|flashinfer*|xformers|triton|pytorch-triton*|bitsandbytes|apex|transformer-engine*|torchao"
+     "|liger-kernel|cupy*|onnxruntime*|tensorrt*", "results", 56, "GPU kernels: rounding and speed"),
     ("numpy|scipy|pandas|polars|scikit-learn|xgboost|lightgbm|catboost|numba|statsmodels|torch-geometric",
      "results", 54, "numerics and random streams"),
     ("pillow|pillow-simd|opencv*|torchvision|torchaudio|torchcodec|albumentations|kornia|scikit-image|imageio|av|decord"
@@ -38,12 +38,14 @@ _PACKAGES: tuple[tuple[str, Impact, int, str], ...] = (
     ("datasets|torchdata|webdataset|torchmetrics|evaluate|lm-eval|sacrebleu|nltk|spacy|gym|gymnasium|mujoco*|ale-py",
      "results", 46, "data, tasks or scoring"),
     ("nvidia-cudnn*|nvidia-cublas*|cudnn|libcudnn*|libcublas", "results", 40, "chooses GPU algorithms"),
-    ("nvidia-nccl*|nccl|nvidia-nvshmem*|horovod|mpi4py|openmpi|mpich|ucx|aws-ofi-nccl", "speed", 55, "communication between GPUs"),
+    ("nvidia-nccl*|nccl|nvidia-nvshmem*|horovod|mpi4py|openmpi|mpich|ucx|aws-ofi-nccl",
+     "speed", 55, "communication between GPUs"),
     ("nvidia-ml-py*", "other", 10, ""),
     ("nvidia-*|cuda-*|cudatoolkit*|pytorch-cuda|pytorch-mutex|libcufft|libcurand|libcusolver|libcusparse*|rocm*",
      "speed", 30, "a GPU library"),
     ("mkl*|blas|libblas|liblapack|*openblas|*openmp|*openmp-mutex|libgomp|tbb", "speed", 40, "CPU math and threading"),
-    ("pyarrow|h5py|fsspec|s3fs|gcsfs|lmdb|zarr|safetensors|protobuf|ray|dask|joblib", "speed", 20, "moves or loads data"),
+    ("pyarrow|h5py|fsspec|s3fs|gcsfs|lmdb|zarr|safetensors|protobuf|ray|dask|joblib",
+     "speed", 20, "moves or loads data"),
 )  # fmt: skip
 
 _FACTS: tuple[tuple[str, Impact, int, str], ...] = (
@@ -53,7 +55,8 @@ _FACTS: tuple[tuple[str, Impact, int, str], ...] = (
     ("git.commit", "results", 78, "the code changed"),
     ("git.dirty|git.diff_hash", "results", 76, "uncommitted changes"),
     ("runtime.torch.cuda_available", "results", 93, "whether torch can use a GPU"),
-    ("runtime.torch.*tf32|var.*TF32*|var.*MATMUL_PRECISION|var.*MIXED_PRECISION", "results", 74, "precision of matrix products"),
+    ("runtime.torch.*tf32|var.*TF32*|var.*MATMUL_PRECISION|var.*MIXED_PRECISION",
+     "results", 74, "precision of matrix products"),
     ("*deterministic|var.*DETERMINIS*|var.CUBLAS_WORKSPACE_CONFIG|var.*SEED*", "results", 66, "repeatability"),
     ("torch.cuda|torch.rocm|torch.cudnn|tensorflow.cud*|jax.cuda|cupy.cuda|loaded.cudnn.version|loaded.cublas.version",
      "results", 58, "chooses GPU algorithms"),
@@ -67,7 +70,8 @@ _FACTS: tuple[tuple[str, Impact, int, str], ...] = (
     ("gpu.*.mig|gpu.*.power_limit_watts|gpu.*.max_sm_clock*", "speed", 85, "limits the GPU's pace"),
     ("gpu.driver", "speed", 80, "the GPU driver"),
     ("cpu.usable_cores|cpu.quota_cores|var.*_NUM_THREADS|runtime.torch.*threads", "speed", 75, "CPU for loading data"),
-    ("var.NCCL_DEBUG*|var.*_LOG*|var.*_VERSION|var.*_VISIBLE_DEVICES|var.NVIDIA_REQUIRE*|var.*_HOME|var.*_DIR", "other", 30, ""),
+    ("var.NCCL_DEBUG*|var.*_LOG*|var.*_VERSION|var.*_VISIBLE_DEVICES|var.NVIDIA_REQUIRE*|var.*_HOME|var.*_DIR",
+     "other", 30, ""),
     ("var.NCCL_*|var.TORCH_NCCL_*|var.FI_*|var.UCX_*|var.GLOO_*|nccl_conf.*|torch.nccl|loaded.nccl.*|gpu.*.nvlinks"
      "|gpu.*.pcie_*", "speed", 70, "communication between GPUs"),
     ("var.LD_LIBRARY_PATH|loaded.*", "speed", 50, "which native libraries get loaded"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import dropwhile, takewhile
 
 from envtrack.readers.conda import CondaPackage, parse_row, put_packages
 from envtrack.readers.draft import NAME, VERSION, Draft, several_records
@@ -30,9 +31,7 @@ _OTHERS = (
 )  # fmt: skip
 _LABELS = "|".join(map(re.escape, (*_VERSIONS, *_TELLING, *_OTHERS)))
 # Found anywhere in a line, since logs put times before them and web pages run lines together.
-_LABEL = (
-    rf"(?<![\w(-])(?<!node\d )(?<!node\d\d )(?:({_LABELS}|GPU \d{{1,3}})\** {{0,64}}:\**|\\?\[(pip3?|uv|conda)\\?\] )"
-)
+_LABEL = rf"(?<![\w(-])(?:({_LABELS}|GPU \d{{1,3}})\** {{0,64}}:\**|\\?\[(pip3?|uv|conda)\\?\] )"
 _UNKNOWN = ("Could not collect", "N/A", "None", "No CUDA", "")
 _PARTIAL = "collect_env lists only some packages"
 
@@ -42,22 +41,15 @@ def read_collect_env(lines: Sequence[str]) -> Draft | None:
     if not any(mark in text for mark in (*_TELLING, "PyTorch version", "[pip3]", "[pip]", "Nvidia driver version")):
         return None
     # What a bug report's form asks above the output has the same labels, and answers from memory.
-    start = re.search(r"Collecting environment information|PyTorch version: .*\s*\n.*Is debug build", text)
-    if start and "System Info" not in text[: start.start()]:
-        text = text[start.start() :]
+    start = re.search(r"Collecting environment info|==\n *System Info|PyTorch version: .{0,99}\n+.{0,99}Is debug", text)
+    text = text[start.start() :] if start else text
     pieces = re.split(_LABEL, text)
     entries = [
         (label or tool, rest) for label, tool, rest in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True)
     ]
-    fields: dict[str, str] = {}
-    for label, rest in entries:
-        value = _first_line(rest if label != "CPU" else rest.lstrip())
-        if fields.setdefault(label, value) != value and label in (
-            "PyTorch version",
-            "Nvidia driver version",
-            "Python platform",
-        ):
-            raise several_records(f"{label} comes twice, with other values")
+    fields = {label: _first_line(rest.lstrip() if label == "CPU" else rest) for label, rest in reversed(entries)}
+    if sum(label == "Is debug build" for label, _ in entries) > 1:
+        raise several_records("collect_env's output comes twice")
     if len(fields) < 2:
         return None
     draft = Draft("collect_env")
@@ -65,9 +57,10 @@ def read_collect_env(lines: Sequence[str]) -> Draft | None:
     _put_packages(draft, ((label, _first_line(rest)) for label, rest in entries))
     _put_software(draft, fields)
     _put_cpu(draft, fields, text)
-    _put_gpus(draft, fields)
-    variables = re.split(r"Environment Variables\n|NIC Legend:|NV# += Connection", text)
-    for name, value in re.findall(r"(?m)^[ \t]*([A-Z][A-Z0-9_]{1,100})=(.*)", variables[-1] if variables[1:] else ""):
+    _put_gpus(draft, fields, entries)
+    # vLLM ends with its variables. After the end of the code block, `NAME=value` would be a command.
+    last_part = re.split(r"```|</details>", text.partition("vLLM Build Flags")[2])[0]
+    for name, value in re.findall(r"(?m)^[ \t]*([A-Z][A-Z0-9_]{1,100})=(.*)", last_part):
         draft.put(f"var.{name}", value)
     if fields.get("CUDA_MODULE_LOADING set to", "") not in _UNKNOWN:
         draft.put("var.CUDA_MODULE_LOADING", fields["CUDA_MODULE_LOADING set to"])
@@ -118,11 +111,16 @@ def _put_cpu(draft: Draft, fields: Mapping[str, str], text: str) -> None:
     draft.put("cpu.numa_nodes", number("NUMA node(s)") or None)
 
 
-def _put_gpus(draft: Draft, fields: Mapping[str, str]) -> None:
-    names = [name.partition(" (UUID")[0] for label, name in fields.items() if re.fullmatch(r"GPU \d+", label) and name]
+def _put_gpus(draft: Draft, fields: Mapping[str, str], entries: Iterable[tuple[str, str]]) -> None:
+    below = list(dropwhile(lambda entry: entry[0] != "GPU models and configuration", entries))[1:]
+    listed = takewhile(lambda entry: entry[0][4:].isdecimal(), below)
+    names = [_first_line(rest).partition(" (UUID")[0] for _, rest in listed]
     stated = fields.get("GPU models and configuration", "")
-    draft.put_gpus(names)
-    if names and "Nvidia driver version" in fields:  # else the paste may end amid the list
+    if names and len(names) == len(below):
+        draft.put("gpu.0.name", names[0])
+        draft.problems["gpu"] = "the text ends amid the list of GPUs"
+    elif names:
+        draft.put_gpus(names)
         draft.put("gpu.count", len(names))
     elif stated == "No CUDA" and draft.values.get("torch.accelerator") != "xpu":
         draft.put("gpu.count", 0)

@@ -55,6 +55,8 @@ def put_packages(draft: Draft, packages: Iterable[CondaPackage]) -> None:
         # Another version under this name is another installation, whose build would be wrong for the one listed.
         if listed.startswith(package.version.removesuffix(".0")):
             draft.put_package(distribution, package.version, build)
+            if name == "pytorch" and (cuda := re.search(r"_cuda(\d+\.[\d.]+)_", build)):
+                draft.put("torch.cuda", cuda[1])
 
 
 def _finish(draft: Draft, *, with_pip: bool = True) -> Draft:

@@ -18,28 +18,26 @@ MOST_BYTES = 2**24
 _LONGEST_LINE = 2**16
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]|[\u200b\ufeff\x1a]")
 _QUOTE_MARKS = re.compile(r"^[ \t]*>(?: ?>)* ?")
-_FENCE = re.compile(r"[ \t]*(```|~~~)")
+_JSON = re.compile(r'\{\s*("|\}|$)|\[\s*[\[{\]"]')
 _KINDS = "an envtrack snapshot, collect_env output, wandb-metadata.json, or a package list of pip or conda"
 
 
 def read_content(content: bytes) -> Snapshot:
     if len(content) > MOST_BYTES:
         raise EnvtrackError(f"larger than {MOST_BYTES >> 20} MiB, which no record of an environment is")
-    text = content.decode(json.detect_encoding(content), "replace")
-    if re.match(r'\s*(\{|\[\s*[\[{\]"])', text):
-        return _read_json(text)
-    lines = [_QUOTE_MARKS.sub("", line).rstrip() for line in _INVISIBLE.sub("", text).replace("\xa0", " ").splitlines()]
-    if not any(lines):
+    text = _INVISIBLE.sub("", content.decode(json.detect_encoding(content), "replace")).replace("\xa0", " ")
+    if not text.strip():
         raise EnvtrackError(f"empty; expected {_KINDS}")
-    fences = [number for number, line in enumerate(lines) if _FENCE.match(line)]
-    fenced = lines[fences[0] + 1 : fences[1] if len(fences) > 1 else None] if fences else []
-    if "".join(fenced).lstrip().startswith("{"):
-        return _read_json("\n".join(fenced))
-    if max(map(len, lines)) > _LONGEST_LINE:
-        raise EnvtrackError(f"has a line of over {_LONGEST_LINE} characters; expected {_KINDS}")
-    for reader in (read_collect_env, read_conda_file, read_conda_list, read_pip):
-        if draft := reader(lines):
-            return draft.snapshot()
+    if _JSON.match(text.lstrip()):
+        return _read_json(text)
+    lines = [_QUOTE_MARKS.sub("", line).rstrip() for line in text.splitlines()]
+    if max(map(len, lines)) <= _LONGEST_LINE:
+        for reader in (read_collect_env, read_conda_file, read_conda_list, read_pip):
+            if draft := reader(lines):
+                return draft.snapshot()
+    for number, line in enumerate(lines):
+        if line.strip() == "[" or _JSON.match(line.lstrip()):
+            return _read_json("\n".join(lines[number:]))
     raise EnvtrackError(f"not recognised; expected {_KINDS}")
 
 

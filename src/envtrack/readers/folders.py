@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from envtrack.model.errors import EnvtrackError
-from envtrack.model.snapshot import Snapshot
+from envtrack.model.snapshot import Scalar, Snapshot
 from envtrack.readers.content import read_content
 
 WANDB_METADATA = "wandb-metadata.json"
@@ -29,11 +29,25 @@ def read_files(read: Callable[[str], bytes | None], *, own_first: bool = True) -
         for name, reason in problems.items():
             raise EnvtrackError(f"{name}: {reason}")
         return None
-    # The earlier file wins: the interpreter's own list of packages is truer than conda's.
-    values = {key: value for part in reversed(parts) for key, value in part.items()}
-    problems |= {topic: why for part in parts for topic, why in part.problems.items() if topic not in values}
-    complete = {name for part in parts for name in part.complete}
-    if parts[0].source == "W&B" and len(parts) > 1:
+    values: dict[str, Scalar] = {}
+    agreeing = []
+    for part in parts:
+        # W&B asks whichever conda is on the PATH, and that may describe another environment than the run's.
+        if (
+            part.get("python.version")
+            and values.get("python.version", part["python.version"]) != part["python.version"]
+        ):
+            continue
+        agreeing.append(part)
+        # The interpreter's own list of packages is truer than conda's, which adds only the builds.
+        listed = any(key.startswith("pkg.") for key in values)
+        for key, value in part.items():
+            namespace, _, name = key.partition(".")
+            if not (listed and namespace in ("pkg", "build")) or values.get(f"pkg.{name}") == part.get(f"pkg.{name}"):
+                values.setdefault(key, value)
+    problems |= {topic: why for part in agreeing for topic, why in part.problems.items() if topic not in values}
+    complete = {name for part in agreeing for name in part.complete}
+    if parts[0].source == "W&B" and len(agreeing) > 1:
         complete.add("pkg")
     if "pkg" in complete:
         problems.pop("pkg", None)

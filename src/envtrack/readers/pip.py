@@ -21,7 +21,7 @@ _OLD_ROW = re.compile(rf"({NAME}) \(({VERSION})(?:, (.+))?\)")
 _ROW = re.compile(rf"({NAME}) ({VERSION})(?: (.+))?")
 _WHEEL = re.compile(rf"/({NAME}?)-(\d[\w.!+%]{{0,200}})-[\w.-]{{1,200}}\.whl")
 _CONDA_FOLDER = re.compile(r"file:.*_\d{10,13}/work(?:/|$)")
-_LEFT_OUT_BY_FREEZE = ("pip", "setuptools", "wheel", "distribute")
+_LEFT_OUT_BY_FREEZE = ("pip", "setuptools", "wheel")
 # A list that has one of these without the other is no whole environment.
 _NEEDS = {
     "mlflow": "click",
@@ -50,7 +50,8 @@ def read_pip(lines: Sequence[str]) -> Draft | None:
         _judge_completeness(draft, lines)
         return draft
     rows = [line for line in texts if _OLD_ROW.fullmatch(line) or re.fullmatch(rf"{NAME} \d+\.{VERSION}", line)]
-    if rows and 2 * len(rows) > len(texts):
+    # Rows without a header must name each package once, unlike the `loss 0.5` of a log.
+    if rows and 2 * len({row.split()[0] for row in rows}) > len(texts):
         return _read_table(rows, editable=False, whole=any(row.startswith("pip (") for row in rows))
     return None
 

@@ -76,7 +76,7 @@ def find_run(reference: Reference) -> Run:
     run = open_run(os.fspath(reference) if isinstance(reference, os.PathLike) else reference)
     if run is None:
         raise EnvtrackError(
-            f"{name_of(reference)}: no such file or folder, and not mlflow:RUN_ID, wandb:ENTITY/PROJECT/RUN_ID or a run's URL"
+            f"{name_of(reference)}: no such file, and not mlflow:RUN_ID, wandb:ENTITY/PROJECT/RUN_ID or a run's URL"
         )
     return run
 

@@ -35,10 +35,18 @@ class Pins(NamedTuple):
     caveats: dict[str, str]
     """By package: why it is not pinned, or not to the very same build."""
 
+    def by_caveat(self) -> dict[str, list[str]]:
+        names: dict[str, list[str]] = {}
+        for name, why in self.caveats.items():
+            names.setdefault(why, []).append(name)
+        return names
+
 
 def pin(snapshot: Snapshot, *, conda: bool = False) -> Pins:
     """With `conda`, what conda installed is pinned for conda, and only the rest for pip."""
     pins = Pins([], [], [], [], {})
+    if "pkg" not in snapshot.complete:
+        pins.caveats["other packages"] = f"not known: this record ({snapshot.source}) names only some"
     versions, builds = snapshot.section("pkg"), snapshot.section("build")
     for name in sorted(versions.keys() | builds.keys()):
         version, build = str(versions.get(name, "")), parse_build(builds.get(name, ""))
@@ -67,7 +75,7 @@ def pin(snapshot: Snapshot, *, conda: bool = False) -> Pins:
 
 def _pin_origin(pins: Pins, name: str, build: Build) -> None:
     url = build.origin.replace(f"{REDACTED}@", "")
-    if _URL.fullmatch(url) and not build.dirty:
+    if _URL.fullmatch(url):
         pins.requirements.append(f"{name} @ {url}")
         if url != build.origin:
             pins.caveats[name] = "its URL needs credentials, which were not recorded"
@@ -75,7 +83,7 @@ def _pin_origin(pins: Pins, name: str, build: Build) -> None:
             pins.caveats[name] = "its URL names no commit"
     else:
         how = "an editable install of" if build.editable else "installed from"
-        pins.caveats[name] = f"left out: {how} {build.origin}" + ", with uncommitted changes" * build.dirty
+        pins.caveats[name] = f"left out: {how} {build.origin}"
 
 
 def _pin_version(pins: Pins, name: str, version: str) -> None:
@@ -102,9 +110,7 @@ def _comments(snapshot: Snapshot, pins: Pins) -> list[str]:
     platform = " ".join(str(snapshot[key]) for key in ("os.system", "os.arch") if key in snapshot)
     python = f", Python {snapshot['python.version']}" if "python.version" in snapshot else ""
     lines = [f"Environment {snapshot.fingerprint}{python}" + f", {platform}" * bool(platform)]
-    if "pkg" not in snapshot.complete:
-        lines.append(f"Partial: this record ({snapshot.source}) names only some of the packages.")
-    lines += [f"{name}: {why}" for name, why in pins.caveats.items()]
+    lines += [f"{', '.join(names)}: {why}" for why, names in pins.by_caveat().items()]
     # pip also ends a line at U+2028, and reads the file in the locale's encoding.
     return ["# " + printable(line).encode("ascii", "backslashreplace").decode().rstrip("\\") for line in lines]
 

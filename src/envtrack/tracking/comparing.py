@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from envtrack.analysis.diff import Diff, compare_snapshots
+from envtrack.model.snapshot import Snapshot
 from envtrack.readers.references import Reference, load
 
 
@@ -16,10 +18,19 @@ def diff(a: Reference, b: Reference | None = None, *, only: Sequence[str] = (), 
     """
     before = load(a)
     if b is None:
-        from envtrack.capture import snapshot  # a diff of two files should not pay for the probes
-
-        b = snapshot()
+        b = _this_environment(before)
     return compare_snapshots(before, load(b), _patterns(only), _patterns(ignore))
+
+
+def _this_environment(before: Snapshot) -> Snapshot:
+    """Outside the script that `before` recorded, what that script set by itself is unknown rather than gone."""
+    from envtrack.capture import snapshot  # a diff of two files should not pay for the probes
+
+    here = snapshot()
+    own = re.findall(r"\w+", str(before.get("process.script_variables", "")))
+    unknown = {f"var.{name}": "the script sets it" for name in own if f"var.{name}" not in here}
+    roles = {key: here.role(key) for key in here}
+    return Snapshot(here, {**here.problems, **unknown}, roles=roles, complete=here.complete - {"extra"})
 
 
 def _patterns(given: Sequence[str]) -> list[str]:
