@@ -79,7 +79,7 @@ def test_the_same_version_in_another_build_is_one(before, after):
 
 def test_what_follows_from_a_change_is_not_listed_again():
     diff = changed(
-        pkg__gone=("1", None), build__gone=("pip", None), pkg__x=("1", "2"), build__x=("conda c py_h1", "conda c py_h2"),
+        pkg__gone=("1", None), build__gone=("pip", None), pkg__x=("1", "2"), build__x=("conda c h1", "conda c h2"),
         gpu__count=(2, 1), gpu__1__name=("T4", None),
     )  # fmt: skip
     assert {each.key: each.kind for each in diff.changes} == {
@@ -112,6 +112,11 @@ def test_the_headline_names_the_weighty_and_counts_the_rest():
         pkg__a=("1", "2"), pkg__b=(None, "1"), pkg__c=("1", None),
     )  # fmt: skip
     assert diff.headline() == "torch 2.5.1 → 2.6.0; driver 550.54 → 570.86; 3 more packages"
+    crowded = changed(
+        pkg__torch=("2.5", "2.6"), torch__cuda=("12.4", "12.6"), pkg__triton=("3.1", "3.2"), gpu__driver=("550", "570"),
+        pkg__torchvision=("0.20", "0.21"),
+    )  # fmt: skip
+    assert crowded.headline() == "torch 2.5 → 2.6; triton 3.1 → 3.2; driver 550 → 570; 1 more package"
     assert len(changed(**{f"extra__{'k' * 900}{n}": ("a" * 900, "b" * 900) for n in range(50)}).headline()) < 500
 
 

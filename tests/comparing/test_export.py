@@ -107,7 +107,8 @@ def _git_project():
     Path("wheels/tool-0.1-py3-none-any.whl").rename("repo/tool-0.1-py3-none-any.whl")
     Path("repo/pyproject.toml").write_text('[build-system]\nrequires=[]\nbuild-backend="backend"\nbackend-path=["."]\n')
     Path("repo/backend.py").write_text(
-        "import shutil\ndef build_wheel(to, *_, **__):\n    shutil.copy(name := 'tool-0.1-py3-none-any.whl', to)\n    return name\n"
+        "import shutil\ndef build_wheel(to, *_, **__):\n"
+        "    shutil.copy(name := 'tool-0.1-py3-none-any.whl', to)\n    return name\n"
     )
     processes.run("git", "init", "-q", "repo")
     _commit()

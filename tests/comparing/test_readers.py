@@ -170,12 +170,13 @@ def test_collect_env_cut_after_any_line_says_nothing_false(length):
             {"torch.debug": False, "python.version": "3.6", "pkg.numpy": "1.14.3", "pkg.torch": "0.4.0"},
         ),
         (
-            "PyTorch version: 2.3.0+rocm6.0\nCUDA used to build PyTorch: N/A\nROCM used to build PyTorch: 6.0.32830-d6\n"
+            "PyTorch version: 2.3.0+rocm6.0\nCUDA used to build PyTorch: N/A\nROCM used to build PyTorch: 6.0.32830\n"
             "GPU models and configuration: AMD Instinct MI250X (gfx90a)\nNvidia driver version: Could not collect",
             {"torch.accelerator": "rocm", "gpu.name": "AMD Instinct MI250X (gfx90a)", "gpu.count": None},
         ),
         (
-            "PyTorch version: 2.7.0+cpu\nCUDA used to build PyTorch: None\nOS: Microsoft Windows 11 Pro (10.0.26100 64-bit)\n"
+            "PyTorch version: 2.7.0+cpu\nCUDA used to build PyTorch: None\n"
+            "OS: Microsoft Windows 11 Pro (10.0.26100 64-bit)\n"
             "CPU:\nName: AMD Ryzen 7 5800X   \nMaxClockSpeed: 3801",
             {"torch.accelerator": "none", "os.name": "Microsoft Windows 11 Pro", "cpu.model": "AMD Ryzen 7 5800X"},
         ),
@@ -185,13 +186,18 @@ def test_collect_env_cut_after_any_line_says_nothing_false(length):
             {"torch.version": None, "torch.accelerator": None, "cpu.model": "Apple M3", "pkg.numpy": "2.0.0"},
         ),
         (
-            "=====\n  System Info\n=====\nOS      : Debian 12 (aarch64)\nPyTorch version   : 2.8.0\nvLLM Version : 0.9.1\n"
+            "=====\n  System Info\n=====\nOS      : Debian 12 (aarch64)\nPyTorch version   : 2.8.0\n"
+            "vLLM Version : 0.9.1\n"
             "vLLM Build Flags:\nGPU0  X  NV4\nNCCL_P2P_DISABLE=1\nVLLM_API_KEY=made-up\n```\nSEED=1 python x.py",
             {"pkg.vllm": "0.9.1", "var.NCCL_P2P_DISABLE": "1", "var.VLLM_API_KEY": "[redacted]", "var.SEED": None},
         ),
         (
-            "Is debug build: False\n[pip3] torch==2.4.0\n[conda] pytorch 1.9.0 py3.8_0 pytorch\n[conda] mkl 2021.1 h1_0",
+            "Is debug build: False\n[pip3] torch==2.4.0\n[conda] pytorch 1.9.0 py3.8_0 pytorch\n[conda] mkl 2.1 h_0",
             {"pkg.torch": "2.4.0", "build.torch": None, "conda.mkl": None},
+        ),
+        (
+            json.dumps({"os": "", "python": "", "cpu_count": 8.0, "gpu_nvidia": [{}, {"name": "T4"}]}),
+            {"cpu.logical_cores": 8, "gpu.0.name": None, "gpu.1.name": "T4", "gpu.name": "T4", "gpu.count": 2},
         ),
         ("numpy (1.14.3)\npip (9.0.1)\n", {"pkg.numpy": "1.14.3"}),
         ('[{"name": "Foo_Bar", "version": "1.0"}]\n[notice] A new release', {"pkg.foo-bar": "1.0"}),
@@ -233,7 +239,8 @@ def test_freeze_keeps_origins_and_invents_no_version():
 
 def test_pip_list_and_condas_two_forms():
     assert dict(read(PIP_LIST)) == {
-        "pkg.my-lib": "0.3", "build.my-lib": "unknown editable /srv/my_lib", "pkg.pip": "24.0", "pkg.torch": "2.4.0+cpu",
+        "pkg.my-lib": "0.3", "build.my-lib": "unknown editable /srv/my_lib", "pkg.pip": "24.0",
+        "pkg.torch": "2.4.0+cpu",
     }  # fmt: skip
     listed, exported = read(CONDA_LIST), read(CONDA_FILE)
     assert (listed["pkg.torch"], listed["torch.cuda"], listed["python.version"]) == ("2.3.0", "12.1", "3.11.9")
@@ -285,6 +292,11 @@ def test_a_wandb_folder_joins_its_files_and_leaks_nothing():
     assert "made-up-marker" not in snapshot.to_json() and "ada" not in snapshot.to_json().replace("metadata", "")
     (files / "conda-environment.yaml").write_text(CONDA_FILE.replace("3.11.9", "3.10.4"))
     assert envtrack.load("run-1")["build.torch"].startswith("conda") and "pkg.tqdm" not in envtrack.load("run-1")
+    (files / "conda-environment.yaml").write_text("")
+    assert "empty" in envtrack.load("run-1").problems["conda"]
+    (files / "wandb-metadata.json").write_text('{"os": ')
+    with pytest.raises(envtrack.EnvtrackError, match=r"wandb-metadata\.json: JSON that is damaged"):
+        envtrack.load("run-1")
 
 
 @pytest.mark.parametrize(

@@ -63,11 +63,16 @@ class Diff(NamedTuple):
         """One line of under 500 characters that names the weightiest differences and counts the rest."""
         subjects: dict[tuple[bool, str], Change] = {}
         for change in without_echoes(self.differences):
-            package = package_of(change.key)
+            # A framework's CUDA and cuDNN come with its version.
+            owner = change.key.partition(".")[0]
+            package = package_of(change.key) or (owner if owner in _FRAMEWORKS and (True, owner) in subjects else None)
             subjects.setdefault((package is not None, package or PER_GPU.sub(r"gpu.\2", change.key)), change)
         weighty = [subject for subject, change in subjects.items() if change.impact != "other"]
-        named = (weighty or list(subjects))[:_HEADLINE_NAMES]
-        parts = [_phrase(subjects.pop(subject)) for subject in named]
+        # By weight alone, or the libraries that come with a framework would crowd out a new driver.
+        named = sorted(weighty or subjects, key=lambda subject: -effect(*subjects[subject][:3]).weight)[
+            :_HEADLINE_NAMES
+        ]
+        parts = [_phrase(subjects.pop(subject)) for subject in list(subjects) if subject in named]
         packages = sum(is_package for is_package, _ in subjects)
         for count, noun in ((packages, "package"), (len(subjects) - packages, "fact")):
             if count:

@@ -49,7 +49,7 @@ _PACKAGES: tuple[tuple[str, Impact, int, str], ...] = (
 )  # fmt: skip
 
 _FACTS: tuple[tuple[str, Impact, int, str], ...] = (
-    ("torch.accelerator", "results", 94, "the framework is built for other hardware"),
+    ("torch.accelerator", "results", 72, "the framework is built for other hardware"),
     ("gpu.name", "results", 90, "other GPUs run other kernels"),
     ("gpu.count", "results", 88, "changes the global batch, unless the script makes up for it"),
     ("git.commit", "results", 78, "the code changed"),

@@ -56,7 +56,7 @@ def _members_of(collection: str, untracked: bool) -> list[Member]:
             f"{collection} has {count_of(len(summaries), 'run')}, and none with a record of its environment"
         )
     if left_out := len(summaries) - len(members):
-        why = "no record of their environment" if untracked else "no snapshot of envtrack's; see --untracked"
+        why = "no readable record of the environment" if untracked else "no readable envtrack snapshot; see --untracked"
         say(f"Left out {count_of(left_out, 'run')} with {why}.")
     return members
 

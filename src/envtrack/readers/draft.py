@@ -49,7 +49,7 @@ class Draft:
             self.put("os.arch", linux[2])
 
     def put_gpus(self, names: Sequence[str]) -> None:
-        self.put("gpu.name", ", ".join(sorted(set(names))))
+        self.put("gpu.name", ", ".join(sorted(set(names) - {""})))
         for number, name in enumerate(names):
             self.put(f"gpu.{number}.name", name)
 

@@ -10,6 +10,7 @@ from envtrack.readers.content import read_content
 
 WANDB_METADATA = "wandb-metadata.json"
 _OWN = "envtrack/snapshot.json"
+_WANDB_CONDA = "conda-environment.yaml"
 _OF_MODELS = ("conda.yaml", "model/conda.yaml")
 
 
@@ -18,16 +19,17 @@ def read_files(read: Callable[[str], bytes | None], *, own_first: bool = True) -
     if own_first and (content := read(_OWN)) is not None:
         return read_content(content)
     parts, problems = [], {}
-    for name in (WANDB_METADATA, "requirements.txt", "conda-environment.yaml", *_OF_MODELS):
-        # W&B leaves an empty conda file behind when conda fails.
-        if content := read(name):
-            try:
-                parts.append(read_content(content))
-            except EnvtrackError as error:
-                problems[name] = str(error)
+    for name in (WANDB_METADATA, "requirements.txt", _WANDB_CONDA, *_OF_MODELS):
+        if (content := read(name)) is None:
+            continue
+        try:
+            parts.append(read_content(content))
+        except EnvtrackError as error:
+            # When conda fails, W&B keeps whatever it printed.
+            if name != _WANDB_CONDA:
+                raise EnvtrackError(f"{name}: {error}") from None
+            problems["conda"] = f"{name}: {error}"
     if not parts:
-        for name, reason in problems.items():
-            raise EnvtrackError(f"{name}: {reason}")
         return None
     values: dict[str, Scalar] = {}
     agreeing = []

@@ -53,13 +53,14 @@ def read_wandb_metadata(data: Mapping[str, Any]) -> Draft | None:
 
 def _count(value: object) -> int | None:
     """Large numbers come as strings. Zero stands for unknown."""
-    return (int(str(value)) or None) if re.fullmatch(r"[0-9]{1,20}", str(value)) else None
+    whole = re.fullmatch(r"([0-9]{1,20})(?:\.0)?", str(value))
+    return (int(whole[1]) or None) if whole else None
 
 
 def _put_gpus(draft: Draft, data: Mapping[str, Any]) -> None:
     listed = data.get("gpu_nvidia") or data.get("gpu_devices")
-    gpus = [gpu for gpu in listed if isinstance(gpu, dict) and gpu.get("name")] if isinstance(listed, list) else []
-    draft.put_gpus([str(gpu["name"]) for gpu in gpus])
+    gpus = [gpu for gpu in listed if isinstance(gpu, dict)] if isinstance(listed, list) else []
+    draft.put_gpus([str(gpu.get("name") or "") for gpu in gpus])
     for number, gpu in enumerate(gpus):
         draft.put(f"gpu.{number}.memory_bytes", _count(gpu.get("memoryTotal") or gpu.get("memory_total")))
         draft.put(f"gpu.{number}.uuid", gpu.get("uuid"))

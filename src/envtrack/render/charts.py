@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from envtrack.model.window import GPU_METRIC, Window
-from envtrack.render.markup import Html, tag
+from envtrack.render.markup import Html, join, tag
 
 # Title, the top of the axis if it is fixed, and the factor from the window's unit.
 _CHARTS: dict[str, tuple[str, float | None, float]] = {
@@ -44,9 +44,8 @@ def charts_html(windows: Iterable[Window]) -> Html:
     if not drawn:
         return Html()
     start, end = min(min(each)[0] for each in drawn), max(max(each)[1] for each in drawn)
-    return tag(
-        "div.charts", *(_chart(name, chart, start, max(end - start, 1e-3)) for name, chart in charts.items() if chart)
-    )
+    figures = (_chart(name, chart, start, max(end - start, 1e-3)) for name, chart in charts.items() if chart)
+    return join([tag("div.charts", *figures), tag("p.muted", "The figures under each chart are means.")])
 
 
 def _chart(name: str, lines: Mapping[str, _Samples], start: float, span_s: float) -> Html:
@@ -59,7 +58,7 @@ def _chart(name: str, lines: Mapping[str, _Samples], start: float, span_s: float
         parts.append(tag("line", x1=_LEFT, x2=_WIDTH - _RIGHT, y1=y, y2=y))
         parts.append(tag("text", f"{top * share:g}", x=_LEFT - 5, y=y + 3, text_anchor="end"))
     unit, unit_s = next((each for each in (("d", 86400), ("h", 3600), ("min", 60)) if span_s > 3 * each[1]), ("s", 1))
-    step = _round_up(span_s / unit_s / 6)
+    step = _round_up(span_s / unit_s / 4)
     for tick in range(int(span_s / unit_s / step) + 1):
         x = _LEFT + _COLUMNS * tick * step * unit_s / span_s
         anchor = "end" if x > _WIDTH - 20 else "middle"
@@ -72,7 +71,11 @@ def _chart(name: str, lines: Mapping[str, _Samples], start: float, span_s: float
         values = [value * factor for *_, value in lines[label]]
         about = tag("title", f"{label or title}: from {min(values):.4g} to {max(values):.4g}")
         parts.append(tag(f"path.{colour}", about, d=_path(lines[label], start, span_s, height * factor / top)))
-        legend += [tag(f"span.{colour}", label)] if label else []
+        total = sum((end - begin) * value for begin, end, value in lines[label])
+        mean = factor * total / (sum(end - begin for begin, end, _ in lines[label]) or math.inf)
+        legend.append(
+            tag(f"span.{colour}", f"{label}: " * bool(label), tag("b", f"{mean:.0f}" if mean >= 10 else f"{mean:.2g}"))
+        )
     picture = tag("svg", *parts, viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img", aria_label=title)
     return tag("figure.chart", tag("figcaption", title), picture, tag("div.legend", *legend))
 

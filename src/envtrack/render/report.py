@@ -76,10 +76,7 @@ def _behaviour(subject: Subject, *, named: bool) -> list[Html]:
     parts = []
     for attempt in found:
         which = f": {subject.member.name}" * named + f", attempt {attempt.number + 1}" * (len(found) > 1)
-        parts += [
-            section(f"Over time{which}", *_nodes(attempt)),
-            section(f"Ranks{which}", Html(ranks_section(attempt))),
-        ]
+        parts.append(section(f"Over time{which}", *_nodes(attempt), Html(ranks_section(attempt))))
     return parts
 
 

@@ -7,9 +7,10 @@ from typing import Protocol, runtime_checkable
 
 from envtrack.analysis.compare import Member
 from envtrack.backend import RunSummary
+from envtrack.model.errors import EnvtrackError
 from envtrack.model.snapshot import Scalar, Snapshot
 from envtrack.plugins import backend_named, installed
-from envtrack.readers.references import NoRecord, find_run, load, local_path, name_of
+from envtrack.readers.references import find_run, load, local_path, name_of
 
 _NOTED_FACTS = {"git_commit": "git.commit", "git_dirty": "git.dirty", "host": "host.name"}
 _SWITCHES: dict[Scalar, Scalar] = {"true": True, "True": True, "false": False, "False": False}
@@ -35,7 +36,7 @@ def listed_members(summaries: Iterable[RunSummary], *, untracked: bool) -> Itera
         if "fingerprint" in summary.notes or untracked:
             try:
                 yield _member(summary, snapshots)
-            except NoRecord:
+            except EnvtrackError:  # one damaged record must not cost the comparison of all the others
                 continue
 
 

@@ -1,0 +1,73 @@
+"""Made-up environments, journals and MLflow runs, for tests, benchmarks and the manual's pictures."""
+
+import json
+import random
+
+from envtrack import Snapshot
+from envtrack.journal.layout import attempt_at, encode
+from envtrack.model.window import Window
+from envtrack.tracking import contents
+
+START = 1.78e9
+GPUS = 4
+
+
+def example_snapshot(changes=None, *, filler=0):
+    """A GPU node's environment. `changes` replaces facts, and `filler` adds that many packages."""
+    values = {
+        "python.version": "3.12.8", "os.name": "Ubuntu 22.04.5 LTS", "os.kernel": "5.15.0-130-generic",
+        "cpu.model": "AMD EPYC 9354 32-Core Processor", "cpu.logical_cores": 64, "cpu.usable_cores": 64,
+        "memory.total_bytes": 2**39, "gpu.count": GPUS, "gpu.name": "NVIDIA H100 80GB HBM3", "gpu.driver": "550.54.15",
+        "torch.version": "2.5.1+cu124", "torch.cuda": "12.4", "torch.accelerator": "cuda", "git.dirty": False,
+        "git.commit": "5d41402abc4b2a76b9719d911017c592ae3f08c1", "pkg.torch": "2.5.1+cu124", "pkg.numpy": "2.1.3",
+        "pkg.transformers": "4.47.1", "pkg.pillow": "11.0.0", "pkg.ruff": "0.8.4", "pkg.tqdm": "4.67.1",
+    }  # fmt: skip
+    values |= {f"gpu.{gpu}.power_limit_watts": 700 for gpu in range(GPUS)}
+    values |= {f"pkg.library-{n}": "1.0" for n in range(filler)} | {f"build.library-{n}": "pip" for n in range(filler)}
+    return Snapshot(values | (changes or {}), complete=["pkg", "build", "var", "gpu"])
+
+
+def write_node(journal, snapshot, *, windows=360, hot_from=None, gap=()):
+    """A journal of one node with a window every ten seconds. From window `hot_from` on, GPU 2 overheats."""
+    attempt, chance = attempt_at(journal, 0), random.Random(0)
+    attempt.path.mkdir(parents=True, exist_ok=True)
+    attempt.snapshot_file("0").write_text(snapshot.to_json())
+    with attempt.windows_file("0").open("w") as file:
+        for n in (n for n in range(windows) if n not in gap):
+            busy = 0.1 if n < 4 or n % 90 > 86 else 1
+            means = {}
+            for gpu in range(GPUS):
+                heat = min(max(n - hot_from, 0) / 25, 1) * busy if gpu == 2 and hot_from is not None else 0
+                readings = {
+                    "utilization_percentage": busy * chance.uniform(93, 98),
+                    "memory_usage_megabytes": min(n + 1, 5) * 12_000 + 900 * gpu,
+                    "power_usage_watts": 90 + busy * chance.uniform(520, 550) - 130 * heat,
+                    "throttled_percentage": chance.uniform(70, 90) * heat,
+                    "temperature_celsius": 52 + 14 * busy + gpu + 19 * heat + chance.random(),
+                    "sm_clock_megahertz": 1980 - chance.uniform(500, 600) * heat,
+                }
+                means |= {f"gpu_{gpu}_{name}": value for name, value in readings.items()}
+            file.write(json.dumps(encode(Window(START + 10 * n, 10.0, means, {}, {}))) + "\n")
+    return attempt
+
+
+def log_run(client, experiment_id, name, snapshot, *, hours=0.0, metrics=None, params=None, changes=None):
+    """A finished MLflow run, with what tracking it would have stored of the snapshot. Returns its reference."""
+    from mlflow.entities import Metric, Param
+
+    from envtrack.plugins import open_run
+    from envtrack.settings import Settings
+
+    started = int((START + 3600 * hours) * 1000)
+    run_id = client.create_run(experiment_id, start_time=started, run_name=name).info.run_id
+    client.log_batch(
+        run_id,
+        metrics=[Metric(key, value, started, 0) for key, value in (metrics or {}).items()],
+        params=[Param(key, str(value)) for key, value in (params or {}).items()],
+    )
+    run = open_run(f"mlflow:{run_id}", client)
+    run.write_facts(contents.key_facts(snapshot, ()), snapshot, Settings())
+    run.write_notes(contents.notes(snapshot) | ({} if changes is None else {"changes": changes.headline() or "none"}))
+    run.write_files(contents.files(snapshot, changes))
+    client.set_terminated(run_id, end_time=started + 3_000_000)
+    return run.reference
