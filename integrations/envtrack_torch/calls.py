@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 if TYPE_CHECKING:
     from envtrack_torch.timer import Timer
@@ -33,7 +34,7 @@ class _TimedCall:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if torch.compiler.is_compiling():
+        if is_dynamo_compiling():
             return (self.replaced or module._call_impl)(*args, **kwargs)
         timer = self._timer
         if module is None or get_ident() != timer.thread:
@@ -69,11 +70,28 @@ def stop_timing_calls(module: Any) -> None:
             del vars(module)[_SLOT]
 
 
-def graph_nodes(output: Any, depth: int = 3) -> list[Any]:
-    """Where backward enters a module: the autograd nodes of its first few output tensors."""
+class BackwardHook:
+    """Calls `hook` when a backward pass reaches an output.
+
+    `Tensor.register_hook` does this too, but at half the cost of all our timing, as it makes a dictionary and a handle
+    each time. Here one tensor lends its dictionary to every node.
+    """
+
+    def __init__(self, hook: Callable[[Any], None]) -> None:
+        self._lender = torch.empty(0, device="cpu", requires_grad=True)
+        self._lender.register_hook(hook)
+
+    def add_to(self, output: Any) -> None:
+        for tensor in (output,) if isinstance(output, torch.Tensor) else _tensors_in(output):
+            if (node := tensor.grad_fn) is not None:
+                node._register_hook_dict(self._lender)
+
+
+def _tensors_in(output: Any, depth: int = 3) -> list[Any]:
+    """The first few."""
     if isinstance(output, torch.Tensor):
-        return [] if output.grad_fn is None else [output.grad_fn]
+        return [output] * output.requires_grad
     if not depth or not isinstance(output, list | tuple | Mapping):
         return []
     items = list(output.values()) if isinstance(output, Mapping) else output
-    return [node for item in items[:_MOST_OUTPUTS] for node in graph_nodes(item, depth - 1)][:_MOST_OUTPUTS]
+    return [tensor for item in items[:_MOST_OUTPUTS] for tensor in _tensors_in(item, depth - 1)][:_MOST_OUTPUTS]

@@ -52,13 +52,13 @@ class _LoopTimer(Timer):
         if any(args[1:]) or kwargs.get("closure"):  # forward and backward are still to come
             self.mark(None, "optimizer")
         else:
-            self.begin_optimizer()
+            self._begin_optimizer()
 
     @harmless
     def _after_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._in_optimizer:
             self._in_optimizer = False
-            self.end_step("optimizer")
+            self._end_step("optimizer")
 
     def _on_wrapping(self, parent: Any, name: str, child: Any) -> None:
         """Follows the model into DDP or `torch.compile`, if that comes after `instrument`."""

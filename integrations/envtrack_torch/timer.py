@@ -8,20 +8,24 @@ import logging
 import weakref
 from collections.abc import Callable
 from threading import get_ident
+from time import perf_counter
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 import envtrack
-from envtrack_torch.calls import graph_nodes, stop_timing_calls, time_calls
-from envtrack_torch.clocks import LEFT_OUT, OTHER, CudaClock, HostClock
+from envtrack_torch.calls import BackwardHook, stop_timing_calls, time_calls
+from envtrack_torch.clocks import LEFT_OUT, OTHER, CudaClock, Mark, Timeline
 
 if TYPE_CHECKING:
     from envtrack import Tracking
 
 P = ParamSpec("P")
 T = TypeVar("T", bound="Timer")
+
+_after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
 
 def harmless(method: Callable[Concatenate[T, P], None]) -> Callable[Concatenate[T, P], None]:
@@ -54,35 +58,48 @@ class Timer:
         self.undo: list[Callable[[], object]] = []
         self._steps = tracking.steps
         self._model = weakref.ref(model)
-        self._clock: HostClock | None = None
+        self._timeline = Timeline(self._steps.record)
+        self._cuda_clock: CudaClock | None = None
+        self._add_mark: Callable[[Mark], None] = self._add_first_mark
+        self._backward_hook = BackwardHook(self._on_output_gradient)
         self._phase = LEFT_OUT  # what comes before the first batch is set-up
-        self._passed = 0
+        self._passed = self._ended_steps = 0
         self._user_phases: list[str] = []
         self._hidden_user_phases = 0
         self._modules: list[weakref.ref[Any]] = []
         self._saw_forward = self._saw_backward = self._watches_gradient = False
         self._evaluating = self._in_eval_mode = self._learns_in_eval_mode = False
         self._backward_id = -1
+        self._is_distributed = False
         self._steps.hand_over(self)
-        tracking.on_close(self.remove)
+        tracking.on_close(lambda: self.remove() if tracking.closed else self._flush())
 
     def remove(self) -> None:
         """Stop timing, and leave the model and the optimizer as they were."""
         if self.removed:
             return
         self.removed = True
-        self._steps.take_back(self)
         for module in self.watched_modules():
             stop_timing_calls(module)
-        for undo in [*self.undo, *([self._clock.finish] if self._clock else [])]:
+        for undo in [*self.undo, self._timeline.record_steps]:
             with contextlib.suppress(Exception):  # after a CUDA error, every CUDA call raises
                 undo()
+        self._steps.take_back(self)
+
+    def record_steps(self) -> None:
+        self._timeline.record_steps()
+
+    @harmless
+    def _flush(self) -> None:
+        """One of the handle's runs ends."""
+        if self._cuda_clock and get_ident() == self.thread:
+            self._cuda_clock.finish()
 
     def watched_modules(self) -> list[Any]:
         return [module for reference in self._modules if (module := reference()) is not None]
 
-    def position(self) -> tuple[int, str | None]:
-        return self._passed, self._named(self._phase)
+    def position(self) -> tuple[int, int, str | None]:
+        return self._ended_steps - self._timeline.recorded_steps, self._passed, self._named(self._phase)
 
     @harmless
     def enter_phase(self, name: str) -> None:
@@ -123,28 +140,26 @@ class Timer:
 
     @harmless
     def end_forward(self, output: Any) -> None:
-        if not self._evaluating:
-            self._mark("forward", "forward")  # the loss is still to come
-        elif self._phase != "forward":
-            self._mark(LEFT_OUT, "data" if self._phase is not LEFT_OUT else LEFT_OUT)
-        self._watch_backward(output)
+        if self._evaluating:
+            if self._phase != "forward":
+                self._mark(LEFT_OUT, LEFT_OUT if self._phase is LEFT_OUT else "data")
+        # Otherwise forward lasts until backward begins, as the loss is part of it.
+        elif self._user_phases or self._watches_gradient or self._phase != "forward":
+            self._mark("forward", "forward")
+        self._backward_hook.add_to(output)
 
     @harmless
     def before_backward(self, loss: Any) -> None:
         """For a trainer that announces its backward pass."""
         self._saw_forward = True
-        self._watch_backward(loss)
-
-    def _watch_backward(self, output: Any) -> None:
-        for node in graph_nodes(output):
-            node.register_prehook(self._on_output_gradient)
+        self._backward_hook.add_to(loss)
 
     def _on_output_gradient(self, gradients: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
             self._begin_backward(True)
 
     def _on_parameter_gradient(self, parameter: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_dynamo_compiling():
             self._begin_backward(False)
 
     @harmless
@@ -157,14 +172,14 @@ class Timer:
         if is_its_start:
             self._mark("forward" if self._saw_forward else self._phase, "backward", hides=True)
         # Callbacks run in order when the pass ends. DDP queues its wait for the all-reduce later than this.
-        torch.autograd.Variable._execution_engine.queue_callback(self._end_gradients)
+        _after_backward(self._end_gradients)
 
     @harmless
     def _end_gradients(self) -> None:
         ended = "backward" if self._saw_forward or self._phase == "backward" else "compute"
-        if is_distributed():
+        if self._is_distributed:
             self._mark(ended, "sync", hides=True)
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_sync)
+            _after_backward(self._end_sync)
         else:
             self._mark(ended, OTHER)
 
@@ -172,8 +187,7 @@ class Timer:
     def _end_sync(self) -> None:
         self._mark("sync", OTHER)
 
-    @harmless
-    def begin_optimizer(self) -> None:
+    def _begin_optimizer(self) -> None:
         self._mark(OTHER, "optimizer", hides=True)
         if not self._saw_forward:
             for module in self.watched_modules():
@@ -189,11 +203,13 @@ class Timer:
             self.undo.append(used[-1].register_post_accumulate_grad_hook(self._on_parameter_gradient).remove)
             self._watches_gradient = True
 
-    @harmless
-    def end_step(self, ended: str | None) -> None:
+    def _end_step(self, ended: str | None) -> None:
         self._mark(ended or self._phase, "data", ends_step=True)
         self._passed = 0
+        self._ended_steps += 1
         self._saw_forward = self._saw_backward = False
+
+    begin_optimizer, end_step = harmless(_begin_optimizer), harmless(_end_step)
 
     def _named(self, phase: str) -> str:
         return self._user_phases[-1] if len(self._user_phases) > self._hidden_user_phases else phase
@@ -202,17 +218,20 @@ class Timer:
         self, ended: str, begins: str, *, hides: bool = False, keeps_hiding: bool = False, ends_step: bool = False
     ) -> None:
         """The innermost phase gets the time. One that `hides` is inner to the user's phases that are open by then."""
-        if self._clock is None:
-            self._clock = self._new_clock()
-        self._clock.mark(self._named(ended), ends_step)
+        self._add_mark((self._named(ended) if self._user_phases else ended, ends_step, perf_counter()))
         self._phase = begins
         self._passed += ended is not LEFT_OUT or begins not in ("data", LEFT_OUT)
         if not keeps_hiding:
             self._hidden_user_phases = len(self._user_phases) if hides else 0
 
-    def _new_clock(self) -> HostClock:
-        """Not before the first mark, since a model may move after it was instrumented."""
+    def _add_first_mark(self, mark: Mark) -> None:
+        """Only now is the clock chosen, since a model may move after it was instrumented."""
         model = self._model()
         parameters = model.parameters() if model is not None else ()
         device = next((each.device for each in parameters if each.device.type == "cuda"), None)
-        return HostClock(self._steps.record) if device is None else CudaClock(self._steps.record, device)
+        self._is_distributed, self._add_mark = is_distributed(), self._timeline.add
+        if device is not None:
+            self._cuda_clock = CudaClock(self._timeline.add, device)
+            self._add_mark = self._cuda_clock.add
+            self.undo.append(self._cuda_clock.finish)
+        self._add_mark(mark)

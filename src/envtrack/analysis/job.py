@@ -45,7 +45,7 @@ class Verdict(NamedTuple):
 def judge(attempt: Attempt, table: StepTable | None) -> Verdict:
     ranks, snapshots = {rank.rank: rank for rank in attempt.ranks()}, attempt.snapshots()
     window_files = attempt.files("windows")
-    stopped = find_stopped(list(ranks.values()), table.progress if table else {}, _dead(window_files))
+    stopped = find_stopped(list(ranks.values()), table.progress if table else {}, _exits(ranks, window_files))
     timing = find_stragglers(table, {number: rank.node for number, rank in ranks.items()}) if table else None
     verdict = Verdict(ranks, snapshots, table, timing, stopped, find_odd_nodes(snapshots))
     if timing:
@@ -53,9 +53,14 @@ def judge(attempt: Attempt, table: StepTable | None) -> Verdict:
     return verdict
 
 
-def _dead(window_files: Mapping[str, Path]) -> set[int]:
-    events = (record for path in window_files.values() for record in last_records(path) if isinstance(record, Event))
-    return {int(event.subject) for event in events if event.kind == "death" and event.subject.isdecimal()}
+def _exits(ranks: Mapping[int, Rank], window_files: Mapping[str, Path]) -> dict[int, float]:
+    by_process = {(rank.node, str(rank.pid)): number for number, rank in ranks.items()}
+    return {
+        by_process[node, record.subject]: record.time
+        for node, path in window_files.items()
+        for record in last_records(path)
+        if isinstance(record, Event) and record.kind == "exit" and (node, record.subject) in by_process
+    }
 
 
 def _explained(stragglers: Sequence[Straggler], verdict: Verdict, window_files: Mapping[str, Path]) -> list[Straggler]:

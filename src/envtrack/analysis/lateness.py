@@ -20,7 +20,7 @@ LEAST_STEPS = 10
 # Healthy GPUs of one model differ by a few percent. A delay must pass all three to count.
 _LEAST_DELAY_S = 0.0005
 _LEAST_SHARE_OF_STEP = 0.02
-_LEAST_SHARE_OF_WORK = 0.06
+_LEAST_SHARE_OF_WORK = 0.07
 _LEAST_SHARE_OF_JOB = 0.015
 _LEAST_EPISODES = 5
 _FALSE_ALARM_ODDS = 0.002
@@ -105,6 +105,10 @@ def _lasting(over: Array, floor: float) -> Iterator[Late]:
         if _surprise(int(late[row, stretch].sum()), len(stretch), usual) < math.log(tries / _FALSE_ALARM_ODDS):
             continue
         level = typical(over[row, stretch])
+        # A stretch that was picked for being late must clear the floor by more than its own noise.
+        error = 1.9 * typical(np.abs(over[row, stretch] - level)) / math.sqrt(len(stretch))
+        if level - 3 * error < floor:
+            continue
         from_start, to_end = (
             len(rest) <= max(2, len(columns) // 20) or typical(over[row, rest]) > level / 2
             for rest in (columns[:first], columns[end:])

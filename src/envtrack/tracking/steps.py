@@ -30,8 +30,11 @@ class StepTimer(Protocol):
 
     def leave_phase(self) -> None: ...
 
-    def position(self) -> tuple[int, str | None]:
-        """How many boundaries of phases the unfinished step has passed, and its phase. Called from another thread."""
+    def position(self) -> tuple[int, int, str | None]:
+        """The steps ended but not yet reported, the boundaries of phases passed since, and the phase. Any thread."""
+
+    def record_steps(self) -> None:
+        """Report the steps that have ended. Called from another thread."""
 
     def remove(self) -> None:
         """Report what is left, and stop timing."""
@@ -92,6 +95,8 @@ class StepRecorder:
 
     def drain(self) -> dict[str, Any] | None:
         """The steps since the last call as one line; without any, now and then, where this rank is held up."""
+        if integration := self._integration:
+            integration.record_steps()
         rows = [self._rows.popleft() for _ in range(len(self._rows))]
         if not rows:
             return self._stall_line()
@@ -149,9 +154,9 @@ class StepRecorder:
         if stalled_s < max(_LEAST_STALL_S, 5 * self._last_duration_s, 2 * reported_s):
             return None
         self._stall = (self._count, stalled_s)
-        passed, phase = (self._integration or self._own).position()
+        ahead, passed, phase = (self._integration or self._own).position()
         phase = phase and self._stored_name(phase)
-        stall = {"step": self._count, "seconds": round(stalled_s, 1), "passed": passed, "phase": phase}
+        stall = {"step": self._count + ahead, "seconds": round(stalled_s, 1), "passed": passed, "phase": phase}
         return {"time": round(time.time(), 6), "stalled": stall}
 
 
@@ -206,8 +211,8 @@ class _OwnTimer:
         self._charge(perf_counter())
         self._stack.pop()
 
-    def position(self) -> tuple[int, str | None]:
-        return self._passed + bool(self._depth), next(iter(self._stack[-1:]), "step" if self._depth else None)
+    def position(self) -> tuple[int, int, str | None]:
+        return 0, self._passed + bool(self._depth), next(iter(self._stack[-1:]), "step" if self._depth else None)
 
     def _charge(self, now: float) -> None:
         self._passed += 1

@@ -1,0 +1,192 @@
+"""Real DDP jobs over gloo, started by torchrun."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from envtrack.journal.files import Tail
+from envtrack.journal.layout import attempt_at
+from support import processes
+from support.processes import BIN, envtrack, envtrack_json, free_port, wait_for
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "distributed"
+
+# Starting torch four times is what takes long, so one launch runs every job, each with a journal of its own.
+JOBS = """
+import pickle
+import time
+import torch
+import torch.distributed as dist
+import envtrack
+from envtrack_torch import instrument
+
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+
+
+class Net(torch.nn.Sequential):
+    def forward(self, inputs):
+        time.sleep(0.05 * (1.2 if slow == (rank, "forward") else 1))
+        return super().forward(inputs)
+
+
+def job(name, delayed=None, timing="instrument", steps=50):
+    global slow
+    slow = delayed
+    with envtrack.attach(dir=name, interval=0.25, window=0.5) as tracking:
+        net = Net(torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+        net[0].weight.register_hook(lambda _: time.sleep(0.02 * (slow == (rank, "backward"))))
+        model = torch.nn.parallel.DistributedDataParallel(net)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        if timing == "instrument":
+            instrument(tracking, model, optimizer)
+        phase = tracking.phase if timing == "phases" else lambda name: torch.enable_grad()
+        for _ in range(steps):
+            with tracking.step():
+                with phase("data"):
+                    time.sleep(0.02 * (slow == (rank, "data")))
+                with phase("forward"):
+                    loss = model(torch.randn(8, 8)).square().mean()
+                with phase("backward"):
+                    loss.backward()
+                optimizer.step()
+        assert b"envtrack" not in pickle.dumps(model)
+    dist.barrier()
+
+
+job("forward", (2, "forward"), steps=80)
+job("data", (3, "data"))
+job("throttled", (1, "backward"))
+job("own-phases", (2, "data"), "phases")
+job("bare", (2, "forward"), "bare", steps=20)
+for number in range(3):
+    job(f"even-{number}")
+dist.destroy_process_group()
+"""
+
+
+def torchrun(ranks, *options, port=None):
+    address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+    return [BIN / "torchrun", "--nproc-per-node", ranks, *address, *options]
+
+
+@contextlib.contextmanager
+def launched(*argv, **variables):
+    """torchrun ends its workers when it is asked to stop, but not when it is killed."""
+    with processes.started(*argv, **variables) as launcher:
+        try:
+            yield launcher
+        finally:
+            launcher.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                launcher.wait(40)
+
+
+def journal_in(folder):
+    return wait_for(lambda: next((each.parent for each in Path(folder).glob("*/attempt-0")), None))
+
+
+def named(verdict):
+    return [(each["rank"], each["phase"]) for each in verdict["stragglers"]]
+
+
+def test_the_slow_rank_and_its_phase_are_named_and_nobody_else(gpus):
+    processes.run(*torchrun(4), processes.script(JOBS), SIMNVML_GPUS=4, SIMNVML_FAULT="throttle", timeout=280)
+
+    def verdict(name):
+        return envtrack_json("ranks", journal_in(name))
+
+    forward = verdict("forward")
+    assert named(forward) == [(2, "forward")]
+    assert forward["stragglers"][0]["delay_s"] == pytest.approx(0.010, abs=0.005)
+    assert forward["stragglers"][0]["evidence"] == []
+    assert [each["steps"] for each in forward["ranks"]] == [80] * 4
+    assert forward["stopped"] == []
+
+    data = verdict("data")
+    assert named(data) == [(3, "data")]
+    assert "slow data" in data["stragglers"][0]["evidence"][0]
+
+    throttled = envtrack("ranks", journal_in("throttled")).stdout
+    assert "Rank 1 (GPU 1) is slow in backward" in throttled
+    assert "GPU 1 was thermally throttled" in throttled
+    assert "GPU 1 had a low clock" in throttled
+    assert throttled.count(" is slow ") == 1
+
+    # Here the others wait inside the user's own forward and backward.
+    assert named(verdict("own-phases")) == [(2, "data")]
+
+    bare = verdict("bare")
+    assert named(bare) == []
+    assert "no phases" in bare["unknown"]
+
+    for number in range(3):
+        even = verdict(f"even-{number}")
+        assert (even["stragglers"], even["unknown"]) == ([], None)
+
+
+def test_two_nodes_with_no_shared_folder_are_joined_by_the_server(server_store, gpus):
+    port = free_port()
+
+    def node(number, **variables):
+        command = torchrun(1, "--nnodes", 2, "--node-rank", number, port=port)
+        options = ["--slow-rank", 1, "--steps", 80]
+        return launched(*command, EXAMPLES / "train.py", *options, ENVTRACK_DIR=f"node-{number}", **variables)
+
+    with node(0, SIMNVML_DRIVER="570.86") as first, node(1, SIMNVML_DRIVER="550.54") as second:
+        for launcher in (first, second):
+            errors = launcher.communicate(timeout=200)[1]
+            assert launcher.returncode == 0, errors
+    (run,) = server_store.search_runs([os.environ["MLFLOW_EXPERIMENT_ID"]])
+    assert run.data.tags["envtrack.odd_nodes"].startswith("node 1: driver 550.54, others 570.86")
+    assert run.data.tags["envtrack.stragglers"].startswith("rank 1: +")
+    assert "system/step_work_spread_seconds" in run.data.metrics
+    assert "system/all_gpus_lowest_utilization_percentage" in run.data.metrics
+    verdict = envtrack_json("ranks", f"mlflow:{run.info.run_id}")
+    assert named(verdict) == [(1, "forward")]
+    assert "node 1 differs: driver 550.54, others 570.86" in verdict["stragglers"][0]["evidence"]
+    assert [each["steps"] for each in verdict["ranks"]] == [80, 80]
+
+
+def test_the_batch_script_is_valid_bash():
+    processes.run("bash", "-n", EXAMPLES / "train.sbatch")
+
+
+STOPPING = """
+import os, sys, time
+import torch, torch.distributed as dist
+import envtrack
+
+dist.init_process_group("gloo")
+tracking = envtrack.attach()
+for step in range(100_000):
+    with tracking.step():
+        with tracking.phase("data"):
+            time.sleep(1000 if (dist.get_rank(), step, sys.argv[1]) == (1, 20, "hang") else 0.02)
+        with tracking.phase("all_reduce"):
+            dist.all_reduce(torch.ones(1))
+"""
+
+
+def test_a_rank_that_hangs_is_named_while_the_job_still_runs():
+    with launched(*torchrun(2), processes.script(STOPPING), "hang"):
+        journal = journal_in("journals")
+        (stopped,) = wait_for(lambda: list(journal.glob("*/steps-1*")) and envtrack_json("ranks", journal)["stopped"])
+    assert (stopped["rank"], stopped["how"], stopped["last_step"]) == (1, "held up", 19)
+    assert "held up in data" in stopped["detail"]
+    assert "the others waited in all_reduce" in stopped["detail"]
+
+
+def test_a_killed_rank_is_named_and_not_those_that_it_takes_down():
+    with launched(*torchrun(3), processes.script(STOPPING), "run", ENVTRACK_WINDOW=1) as launcher:
+        attempt = attempt_at(journal_in("journals"), 0)
+        wait_for(lambda: list(Tail(attempt.windows_file("0"))) if len(attempt.files("steps")) == 3 else None)
+        os.kill(attempt.ranks()[2].pid, signal.SIGKILL)
+        launcher.communicate(timeout=100)
+    wait_for(lambda: any(line.get("kind") == "exit" for line in Tail(attempt.windows_file("0"))), 20)
+    stopped = envtrack_json("ranks", attempt.path.parent)["stopped"]
+    assert [(each["rank"], each["how"]) for each in stopped] == [(2, "killed")]

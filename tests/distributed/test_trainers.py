@@ -1,0 +1,111 @@
+"""Real Lightning and Transformers trainers, each logging to both trackers."""
+
+from pathlib import Path
+
+from support import processes
+from support.processes import BIN, envtrack_json, free_port
+from support.read_wandb_run import read_run
+
+LIGHTNING = """
+import pickle, sys, time
+from importlib import import_module
+import torch
+from envtrack_torch import LightningCallback
+
+pl = import_module(sys.argv[1])
+ranks = int(sys.argv[2])
+
+
+class Model(pl.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 1))
+
+    def training_step(self, batch):
+        time.sleep(0.025 if self.global_rank == ranks - 1 else 0.005)
+        return self.net(batch).square().mean()
+
+    def validation_step(self, batch):
+        time.sleep(0.3)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+loggers = [pl.loggers.MLFlowLogger("Default"), pl.loggers.WandbLogger(offline=True)] if ranks > 1 else False
+trainer = pl.Trainer(
+    accelerator="cpu", devices=ranks, max_epochs=2, accumulate_grad_batches=2, logger=loggers,
+    callbacks=LightningCallback(), enable_checkpointing=False, enable_progress_bar=False, num_sanity_val_steps=0,
+)
+loader = torch.utils.data.DataLoader
+trainer.fit(Model(), loader(torch.randn(120 * ranks, 4), batch_size=4), loader(torch.randn(ranks, 4)))
+pickle.dumps(trainer.callbacks)
+print(trainer.callbacks[0].tracking.directory)
+"""
+
+TRANSFORMERS = """
+import os, time
+import torch, transformers
+from envtrack_torch import TransformersCallback
+
+
+class Texts(torch.utils.data.Dataset):
+    def __len__(self):
+        return 120
+
+    def __getitem__(self, index):
+        time.sleep(0.02 * (os.environ["RANK"] == "1"))
+        tokens = torch.randint(16, (8,))
+        return {"input_ids": tokens, "labels": tokens}
+
+
+config = transformers.LlamaConfig(
+    vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1
+)
+arguments = transformers.TrainingArguments(
+    "out", use_cpu=True, ddp_backend="gloo", num_train_epochs=1, per_device_train_batch_size=1,
+    gradient_accumulation_steps=2, eval_strategy="steps", eval_steps=15, logging_steps=10, save_strategy="no",
+    report_to=["mlflow", "wandb"], disable_tqdm=True,
+)
+trainer = transformers.Trainer(
+    transformers.LlamaForCausalLM(config), arguments, train_dataset=Texts(),
+    eval_dataset=torch.utils.data.Subset(Texts(), range(40)), callbacks=[TransformersCallback()],
+)
+trainer.train()
+"""
+
+
+def check_both_runs(client, phase):
+    """Both hold the verdict, and every step of both ranks."""
+    (run,) = client.search_runs(["0"])
+    (folder,) = Path("wandb").glob("offline-run-*")
+    assert "env.python.version" in run.data.params
+    for note in run.data.tags["envtrack.stragglers"], read_run(folder)["summary"]["envtrack/stragglers"]:
+        assert note.startswith("rank 1: +")
+        assert f" in {phase}," in note
+    for reference in f"mlflow:{run.info.run_id}", folder:
+        verdict = envtrack_json("ranks", reference)
+        assert [(each["rank"], each["phase"]) for each in verdict["stragglers"]] == [(1, phase)]
+        assert [each["steps"] for each in verdict["ranks"]] == [30, 30]
+    seconds = verdict["ranks"][1]["seconds"]
+    assert {"data", "forward", "backward", "sync", "optimizer"} <= set(seconds)
+    assert seconds[phase]["p50"] >= 0.04
+    assert seconds["between steps"]["max"] >= 0.3, "evaluation is no part of a step"
+
+
+def test_lightning_with_its_own_launcher(sqlite_store):
+    processes.python(LIGHTNING, "lightning.pytorch", 2, MASTER_PORT=free_port(), OMP_NUM_THREADS=1)
+    check_both_runs(sqlite_store, "forward")
+
+
+def test_lightning_under_its_older_name_and_with_no_logger():
+    journal = processes.python(LIGHTNING, "pytorch_lightning", 1, OMP_NUM_THREADS=1).stdout.splitlines()[-1]
+    (rank,) = envtrack_json("ranks", journal)["ranks"]
+    assert rank["steps"] == 30
+    assert rank["seconds"]["forward"]["p50"] >= 0.05
+
+
+def test_transformers_finds_slow_data_although_the_others_wait_while_fetching_too(sqlite_store):
+    launcher = [BIN / "torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    processes.run(*launcher, processes.script(TRANSFORMERS), HF_HUB_OFFLINE=1)
+    check_both_runs(sqlite_store, "data")
