@@ -1,6 +1,7 @@
 """Diffs of two files, and comparisons of whole experiments on a real MLflow server."""
 
 import contextlib
+import io
 import json
 import sqlite3
 import sys
@@ -61,7 +62,7 @@ def _comparisons():
             (500, DOWNLOAD_EACH, "downloading each run's snapshot", 5),
             (5000, LIST_RUNS, "`mlflow.search_runs` alone", None),
         ):
-            with contextlib.redirect_stdout(None):
+            with contextlib.redirect_stdout(io.StringIO()):
                 _fill(mlflow.MlflowClient(url), name := f"runs-{runs}", runs)
             ours = [*ENVTRACK, "compare", "--experiment", name, "--metric", "speed", "--json"]
             found = json.loads(processes.run(*ours, **variables).stdout)

@@ -61,12 +61,13 @@ def test_the_planted_cause_ranks_first_and_alone(cause_at):
         lambda n, run, chance: chance.gauss(100, 3),
         lambda n, run, chance: chance.paretovariate(1),
         lambda n, run, chance: chance.gauss(100, 3) + n / 10,
-        lambda n, run, chance: chance.gauss(100, 3) - 30 * math.exp(-n / 60),
+        lambda n, run, chance: chance.gauss(100, 3) - 30 * math.exp(-n / 20),
+        lambda n, run, chance: chance.gauss(100, 3) + 4 * math.sin(n / 15),
         lambda n, run, chance: chance.gauss(100, 3) + run["batch"],
         lambda n, run, chance: float(chance.random() < 0.3),
         lambda n, run, chance: 1.0,
     ],
-    ids=["noise", "heavy tail", "drift", "tuning", "hyperparameter", "binary", "constant"],
+    ids=["noise", "heavy tail", "drift", "tuning", "waves", "hyperparameter", "binary", "constant"],
 )
 def test_no_cause_is_claimed_where_none_was_planted(metric):
     assert [seed for seed in range(12) if causes(history(seed, metric)).cause] == []

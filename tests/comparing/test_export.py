@@ -51,13 +51,17 @@ def test_builds_get_their_index_and_the_rest_is_said():
 def test_a_conda_file_keeps_builds_and_condas_names():
     values = {
         "python.version": "3.11.9", "conda.python": "3.11.9 conda-forge h9_0", "conda.openssl": "3.0 conda-forge h7_2",
-        "pkg.torch": "2.3.0", "build.torch": "conda pytorch py3.11_cpu_0", "pkg.tqdm": "4.66.4", "build.tqdm": "pip",
+        "pkg.torch": "2.3.0", "build.torch": "conda pytorch py3.11_cpu_0 pytorch",
+        "pkg.tqdm": "4.66.4", "build.tqdm": "pip",
+        "pkg.tzdata": "2025.1", "build.tzdata": "conda conda-forge pyh_0 python-tzdata",
+        "conda.tzdata": "2025a conda-forge h7_0", "conda.ld-impl": "2.4 conda-forge h7_0 ld_impl",
     }  # fmt: skip
     snapshot = Snapshot(values, complete=["pkg", "conda"])
     file = yaml.safe_load(conda_text(snapshot))
     assert file["channels"] == ["pytorch", "conda-forge"]
     assert file["dependencies"] == [
-        "openssl=3.0=h7_2", "pip", "python=3.11.9=h9_0", "pytorch=2.3.0=py3.11_cpu_0", {"pip": ["tqdm==4.66.4"]},
+        "ld_impl=2.4=h7_0", "openssl=3.0=h7_2", "pip", "python-tzdata=2025.1=pyh_0", "python=3.11.9=h9_0",
+        "pytorch=2.3.0=py3.11_cpu_0", "tzdata=2025a=h7_0", {"pip": ["tqdm==4.66.4"]},
     ]  # fmt: skip
     assert envtrack.diff(snapshot, read_content(conda_text(snapshot).encode())).changes == ()
 

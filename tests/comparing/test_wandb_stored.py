@@ -52,6 +52,14 @@ def test_a_project_is_compared_page_by_page_with_one_download_an_environment(moc
     assert mock.operations.count("Runs") >= 2 and len(mock.operations) < 20
 
 
+def test_named_runs_bring_their_names_and_metrics(mock):
+    for run_id, torch, loss in (("a", "2.5.1", 0.5), ("b", "2.6.0", 0.75)):
+        add_tracked(mock, run_id, torch, loss=loss)
+    references = "wandb:team/project/b", "wandb:team/project/a"
+    groups = processes.envtrack_json("compare", *references, "--metric", "loss", **mock.variables)["groups"]
+    assert [(each["runs"][0]["name"], each["metric"]["median"]) for each in groups] == [("run-a", 0.5), ("run-b", 0.75)]
+
+
 def test_writing_finding_the_previous_run_and_errors(mock):
     add_tracked(mock, "first", "1")
     add_tracked(mock, "second", "1")

@@ -18,6 +18,8 @@ class Build(NamedTuple):
     origin: str = ""
     """The URL or folder of a package that came from no index; after a folder, the state of its checkout."""
     editable: bool = False
+    conda_name: str = ""
+    """conda's name for the package, where that is not the distribution's."""
 
     @property
     def is_conda(self) -> bool:
@@ -32,8 +34,8 @@ class Build(NamedTuple):
 def parse_build(text: object) -> Build:
     installer, *words = ("" if word in _UNKNOWN else word for word in str(text).split(" "))
     if installer == "conda":
-        channel, conda_build, *_ = *words, "", ""
-        return Build(installer, _channel_name(channel), conda_build)
+        channel, conda_build, conda_name, *_ = *words, "", "", ""
+        return Build(installer, _channel_name(channel), conda_build, conda_name=conda_name)
     editable = words[:1] == ["editable"]
     return Build(installer, origin=" ".join(words[editable:]), editable=editable)
 

@@ -180,7 +180,7 @@ def _try(candidates: Sequence[_Candidate], metric: Numbers) -> list[_Trial]:
         tried = len(candidate.splits) * (facts if candidate.is_fact else len(candidates) - facts)
         marked = Fit(min(1.0, fit.chance * tried), fit.gain - math.log(len(candidate.splits)), fit.rest)
         trials.append(_Trial(candidate, split, marked))
-    return [*trials, _Trial(_Candidate([DRIFT], False, []), None, fit_drift(metric, ranks))]
+    return [*trials, _Trial(_Candidate([DRIFT], False, []), None, fit_drift(metric))]
 
 
 def _doubt(trial: _Trial, facts: int) -> Verdict:

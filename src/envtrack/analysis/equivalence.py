@@ -78,7 +78,13 @@ def in_terms_of(snapshot: Snapshot, other: Snapshot) -> dict[str, Scalar]:
     """The snapshot's facts, under the keys that the other record has for the same things."""
     values = dict(snapshot)
     for name, value in snapshot.section("conda").items():
-        if f"pkg.{name}" in other and f"pkg.{name}" not in snapshot and f"conda.{name}" not in other:
+        # Only its build string would have told whether a conda package is a Python distribution.
+        is_python = (
+            f"pkg.{name}" in other
+            and f"conda.{name}" not in other
+            and not parse_build(split_conda(value)[1]).conda_build
+        )
+        if is_python and f"pkg.{name}" not in snapshot:
             values[f"pkg.{name}"], values[f"build.{name}"] = split_conda(value)
             del values[f"conda.{name}"]
     if (

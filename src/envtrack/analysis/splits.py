@@ -90,14 +90,16 @@ def fit_split(split: Split, metric: Numbers, chance: float) -> Fit:
     return Fit(chance, _gain(metric[known], rest[known]), rest)
 
 
-def fit_drift(metric: Numbers, ranks: Numbers) -> Fit:
+def fit_drift(metric: Numbers) -> Fit:
     """A smooth trend over the runs' order. Any change of environment would seem to account for a part of one."""
-    if len(metric) < 8 or not ranks.var():
-        return Fit(1.0, 0.0, metric)
-    time = np.linspace(-1, 1, len(metric))
-    chance = _two_sided(abs(np.corrcoef(time, ranks)[0, 1]) * math.sqrt(len(metric) - 1))
-    rest = metric - np.polyval(np.polyfit(time, _without_outliers(metric), 2), time)
-    return Fit(chance, _gain(metric, rest) - 1, rest)
+    time, tame = np.linspace(-1, 1, len(metric)), _without_outliers(metric)
+    best = Fit(1.0, -math.inf, metric)
+    for degree in (each for each in (1, 2, 4, 8, 12) if 6 * each <= len(metric)):
+        rest = metric - np.polyval(np.polyfit(time, tame, degree), time)
+        gain = _gain(metric, rest) - (degree - 1) * math.log(len(metric)) / 2  # as Schwarz's criterion charges
+        if gain > best.gain:
+            best = Fit(math.exp(-max(gain, 0)), gain, rest)
+    return best
 
 
 def _without_outliers(metric: Numbers) -> Numbers:

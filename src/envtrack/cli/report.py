@@ -9,7 +9,6 @@ import click
 
 from envtrack.cli.output import progress, say
 from envtrack.readers.references import NoRecord, open_journal
-from envtrack.render.report import Subject, report_page
 from envtrack.tracking.gathering import named_members
 
 
@@ -21,6 +20,8 @@ from envtrack.tracking.gathering import named_members
 )  # fmt: skip
 def command(references: tuple[str, ...], output: str) -> None:
     """Write one self-contained HTML page about one run or several."""
+    from envtrack.render.report import Subject, report_page  # loads numpy, which `envtrack --help` should not
+
     subjects = []
     with ExitStack() as journals:
         pairs = zip(references, named_members(references), strict=True)

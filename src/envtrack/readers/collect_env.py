@@ -94,7 +94,10 @@ def _put_software(draft: Draft, fields: Mapping[str, str]) -> None:
     if "Python platform" in known:
         draft.put_platform(known["Python platform"])
     draft.put("os.libc", known.get("Libc version"))
-    draft.put("os.name", re.sub(r" \((x86_64|aarch64|arm64|ppc64le|s390x|[\d.]+ \d\d.*)\)$", "", known.get("OS", "")))
+    draft.put(
+        "os.name",
+        re.sub(r" \((x86_64|aarch64|arm64|ppc64le|s390x|[\d.]{1,20} \d\d.{0,20})\)$", "", known.get("OS", "")),
+    )
     if arch := re.search(r"\((x86_64|aarch64|arm64|ppc64le|s390x)\)$", known.get("OS", "")):
         draft.put("os.arch", arch[1])
 

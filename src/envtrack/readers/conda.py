@@ -23,6 +23,10 @@ _URL = re.compile(
 _HEADER = re.compile(r"#? ?Name Version Build")
 _PYTHON_BUILD = re.compile(r"(?<![a-z])py(?:\d|h|_)|np\d+py\d")
 
+# conda calls these `python-<name>`, mostly because a native package has the plain name.
+_PREFIXED = ("blosc", "duckdb", "fastjsonschema", "flatbuffers", "graphviz", "kaleido", "lmdb", "tzdata", "xxhash")
+_DISTRIBUTIONS = CONDA_NAMES | {f"python-{name}": name for name in _PREFIXED}
+
 
 class CondaPackage(NamedTuple):
     name: str
@@ -41,14 +45,14 @@ def put_packages(draft: Draft, packages: Iterable[CondaPackage]) -> None:
     # `pytorch` before the alias `numpy-base`, and both before what pip installed under the same name.
     for package in sorted(packages, key=lambda each: (each.channel == "pypi", each.name.endswith("-base"))):
         name = normalise(package.name)
-        distribution = CONDA_NAMES.get(name, name)
+        distribution = _DISTRIBUTIONS.get(name, name)
         origin = f"{(package.channel or '-').rstrip('/').rpartition('/')[2]} {package.build or '-'}"
         if package.build in ("pypi_0", "<pip>") or package.channel == "<develop>":
             distribution, build = name, "pip"
-        elif _PYTHON_BUILD.search(package.build or "") or distribution in KEY_PACKAGES:
-            build = f"conda {origin}"
+        elif _PYTHON_BUILD.search(package.build or "") or name in KEY_PACKAGES or distribution != name:
+            build = f"conda {origin}" + f" {package.name}" * (package.name != distribution)
         else:
-            draft.put(f"conda.{name}", f"{package.version} {origin}")
+            draft.put(f"conda.{name}", f"{package.version} {origin}" + f" {package.name}" * (package.name != name))
             draft.put("python.version", package.version if name == "python" else None)
             continue
         listed = str(draft.values.get(f"pkg.{distribution}", package.version))
@@ -123,7 +127,7 @@ def read_conda_file(lines: Sequence[str]) -> Draft | None:
         elif isinstance(entry, str) and (spec := _SPEC.fullmatch(entry)):
             packages.append(CondaPackage(spec[2], spec[3], spec[4], spec[1]))
         elif isinstance(entry, str) and (name := re.match(NAME, entry.rpartition("::")[2])):
-            draft.problems[f"pkg.{CONDA_NAMES.get(name[0], normalise(name[0]))}"] = "the file gives no exact version"
+            draft.problems[f"pkg.{_DISTRIBUTIONS.get(name[0], normalise(name[0]))}"] = "the file gives no exact version"
     put_packages(draft, packages)
     if "pkg.mlflow" in draft.values and "conda.openssl" not in draft.values:
         # A model's file says how to rebuild the environment, not how it was built.

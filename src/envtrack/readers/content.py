@@ -51,6 +51,8 @@ def _read_json(text: str) -> Snapshot:
         raise EnvtrackError(f"JSON that is damaged or cut short: {error}") from None
     if isinstance(data, dict) and "schema" in data:
         return Snapshot.from_dict(data)
+    if isinstance(data, dict) and isinstance(data.get("packages"), list):  # micromamba's list
+        data = data["packages"]
     draft: Draft | None = None
     if isinstance(data, dict):
         draft = read_wandb_metadata(data)

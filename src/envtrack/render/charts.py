@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import pairwise
 
 from envtrack.model.window import GPU_METRIC, Window
 from envtrack.render.markup import Html, join, tag
@@ -86,9 +88,11 @@ def _path(samples: Sequence[tuple[float, float, float]], start: float, span_s: f
     Where nothing was read, the line is broken rather than drawn across.
     """
     strokes: list[dict[int, list[float]]] = []
+    # Costly quantities are read less often than once a window.
+    usual_s = statistics.median_low([later[1] - earlier[1] for earlier, later in pairwise(samples)] or [0])
     reached = -math.inf
     for begin, end, value in samples:
-        if begin - reached > max(0.9 * (end - begin), span_s / _COLUMNS):
+        if begin - reached > max(1.5 * usual_s, span_s / _COLUMNS):
             strokes.append({})
         reached = end
         strokes[-1].setdefault(_LEFT + round(_COLUMNS * ((begin + end) / 2 - start) / span_s), []).append(value)
@@ -99,7 +103,7 @@ def _path(samples: Sequence[tuple[float, float, float]], start: float, span_s: f
             for x, values in columns.items()
             for value in sorted({min(values), max(values)}, key=values.index)
         )
-        + "h0"  # a lone point shows as a dot
+        + "h1"  # so that a lone point shows
         for columns in strokes
     )
 

@@ -36,7 +36,7 @@ def _number(value: float | None) -> str:
 
 
 def _value(key: str, value: Scalar | None) -> str:
-    return shown(key, None) if value is None else brief(key, value, 32)
+    return shown(key, None).strip("()") if value is None else brief(key, value, 32)
 
 
 def _some(names: Sequence[str], most: int = 5) -> str:

@@ -90,7 +90,7 @@ def _remarks(diff: Diff, names: Sequence[str]) -> list[str]:
         because = f" ({'; '.join(list(why)[:2])})" if why else ""
         remarks.append(f"Not recorded in {name}: {', '.join(parts)}{because}.")
     commands = diff.before.get("process.command"), diff.after.get("process.command")
-    if None not in commands and commands[0] != commands[1] and not any("envtrack" in str(each) for each in commands):
+    if None not in commands and commands[0] != commands[1]:
         remarks.append("The commands differ too: {} → {}".format(*commands))
     return remarks
 
@@ -108,9 +108,8 @@ def _cut(before: str, after: str) -> list[str]:
 def diff_text(diff: Diff, names: Sequence[str], *, everything: bool, style: Callable[[str, Impact], str]) -> str:
     """`everything` lists each fact in full. `style` colours a heading."""
     rows = _rows(diff.differences if everything else without_echoes(diff.differences))
-    blocks = [
-        text_table([["before", f"{names[0]} ({diff.before.source})"], ["after", f"{names[1]} ({diff.after.source})"]])
-    ]
+    sides = zip(("before", "after"), names, (diff.before.source, diff.after.source), strict=True)
+    blocks = [text_table([[side, name + f" ({source})" * (source != "envtrack")] for side, name, source in sides])]
     for impact, title in TITLES.items():
         own = [row for row in rows if row.impact == impact]
         listed = own if everything or impact != "other" else own[:_MOST_OTHERS]

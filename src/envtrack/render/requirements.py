@@ -7,7 +7,6 @@ import re
 from typing import NamedTuple
 
 from envtrack.analysis.builds import Build, parse_build, split_conda
-from envtrack.model.packages import CONDA_NAMES
 from envtrack.model.snapshot import Snapshot
 from envtrack.redaction import REDACTED
 from envtrack.render.table import printable
@@ -19,9 +18,6 @@ _URL = re.compile(r"(?:(?:git|hg|svn|bzr)\+(?:https?|ssh|git|file)|https?)://[A-
 _TORCH_BUILD = re.compile(r"cu\d+|cpu|rocm[\d.]+|xpu")
 _TORCH_FAMILY = re.compile(r"torch(vision|audio|text|codec|ao|rec|data)?|xformers|fbgemm-gpu|(pytorch-)?triton(-\w+)?")
 _GEOMETRIC_BUILD = re.compile(r"pt(\d)(\d+)(cu\d+|cpu)")
-_CONDA_PACKAGES = {"torch": "pytorch"} | {
-    CONDA_NAMES[name]: name for name in ("py-opencv", "pytables", "msgpack-python")
-}
 
 
 class Pins(NamedTuple):
@@ -57,7 +53,7 @@ def pin(snapshot: Snapshot, *, conda: bool = False) -> Pins:
         elif not _VERSION.fullmatch(version):
             pins.caveats[name] = "left out: its version is " + ("not valid" if version else "not recorded")
         elif conda and build.is_conda:
-            _pin_conda(pins, _CONDA_PACKAGES.get(name, name), version, build)
+            _pin_conda(pins, name, version, build)
         else:
             _pin_version(pins, name, version)
             if build.is_conda:
@@ -66,7 +62,7 @@ def pin(snapshot: Snapshot, *, conda: bool = False) -> Pins:
         natives = {"python": f"{snapshot.get('python.version', '')} - -", **snapshot.section("conda")}
         for name, value in natives.items():
             version, words = split_conda(value)
-            if _NAME.fullmatch(name) and _VERSION.fullmatch(version):
+            if _VERSION.fullmatch(version):
                 _pin_conda(pins, name, version, parse_build(words))
         if pins.requirements and not any(spec.startswith("pip=") for spec in pins.conda):
             pins.conda.append("pip")
@@ -101,6 +97,10 @@ def _pin_version(pins: Pins, name: str, version: str) -> None:
 
 
 def _pin_conda(pins: Pins, name: str, version: str, build: Build) -> None:
+    name = build.conda_name or name
+    if not _NAME.fullmatch(name):
+        pins.caveats[name] = "left out: this is no valid name"
+        return
     pins.conda.append(f"{name}={version}" + f"={build.conda_build}" * bool(_NAME.fullmatch(build.conda_build)))
     if _NAME.fullmatch(build.channel):
         pins.channels.append(build.channel)

@@ -30,7 +30,8 @@ def _this_environment(before: Snapshot) -> Snapshot:
     own = re.findall(r"\w+", str(before.get("process.script_variables", "")))
     unknown = {f"var.{name}": "the script sets it" for name in own if f"var.{name}" not in here}
     roles = {key: here.role(key) for key in here}
-    return Snapshot(here, {**here.problems, **unknown}, roles=roles, complete=here.complete - {"extra"})
+    values = {key: value for key, value in here.items() if key != "process.command"}
+    return Snapshot(values, {**here.problems, **unknown}, roles=roles, complete=here.complete - {"extra"})
 
 
 def _patterns(given: Sequence[str]) -> list[str]:

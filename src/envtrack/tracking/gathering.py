@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
@@ -46,7 +47,8 @@ def named_members(references: Sequence[str]) -> Iterator[Member]:
         snapshot = load(run or reference)
         summary = run.describe() if isinstance(run, _Described) else None
         name = name_of(reference)
-        member = Member(name, name, snapshot.taken_at, snapshot, _context(snapshot), {}, {})
+        short = re.sub(r"^.*[:/]([0-9a-f]{8})[0-9a-f]{24}\b.*", r"run \1", name) if run else name
+        member = Member(run.reference if run else name, short, snapshot.taken_at, snapshot, _context(snapshot), {}, {})
         yield _with_summary(member, summary) if summary else member
 
 
