@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 import envtrack
 from envtrack_torch.clocks import LEFT_OUT, OTHER
-from envtrack_torch.timer import Timer
+from envtrack_torch.timer import Timer, harmless
 
 # The two packages have a Callback class each, and the script may import its own only after this module.
 _NAMES = [name for name in ("lightning.pytorch", "pytorch_lightning") if find_spec(name.partition(".")[0])]
@@ -24,7 +28,7 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
     def __init__(self, **options: Any) -> None:
         self.tracking: envtrack.Tracking | None = None
         self._options = options
-        self._timer: Timer | None = None
+        self._timer: _TrainerTimer | None = None
         self._first_step = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,13 +42,14 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self.tracking:
-            self._timer, self._first_step = Timer(self.tracking, pl_module), trainer.global_step
+            self._timer, self._first_step = _TrainerTimer(self.tracking, pl_module), trainer.global_step
+            self._timer.watch_broadcasts(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._mark(LEFT_OUT, "data")
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._mark("data", "forward")
+        self._mark("data", "broadcast" if isinstance(trainer.strategy.model, DistributedDataParallel) else "forward")
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         if self._timer:
@@ -73,6 +78,34 @@ class LightningCallback(*_BASES):  # type: ignore[misc]
     def _mark(self, ended: str | None, begins: str) -> None:
         if self._timer:
             self._timer.mark(ended, begins)
+
+
+class _TrainerTimer(Timer):
+    @harmless
+    def watch_broadcasts(self, trainer: Any) -> None:
+        """Some ranks wait for a slow one in two broadcasts, which must not pass for their own data and forward."""
+        if isinstance(trainer.strategy.model, DistributedDataParallel):
+            self.in_forward = True  # the hooks time forward; the module's call only ends DDP's broadcast of buffers
+            self.watch_calls(trainer.lightning_module)
+        loop = trainer.fit_loop.epoch_loop
+        if hasattr(loop, "_broadcast_sigterm_tensor"):  # before each batch, in newer releases
+            loop._broadcast_sigterm_tensor = _TimedBroadcast(self, loop._broadcast_sigterm_tensor)
+            self.undo.append(partial(delattr, loop, "_broadcast_sigterm_tensor"))
+
+
+class _TimedBroadcast:
+    def __init__(self, timer: Timer, broadcast: Callable[[], None]) -> None:
+        self._timer = timer
+        self._broadcast = broadcast
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the trainer gets the plain method."""
+        return partial, (self._broadcast,)
+
+    def __call__(self) -> None:
+        self._timer.mark(None, "broadcast")
+        self._broadcast()
+        self._timer.mark("broadcast", "data")
 
 
 def _run_of(logger: Any) -> tuple[object, object] | None:

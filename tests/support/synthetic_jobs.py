@@ -45,7 +45,7 @@ def job(ranks=8, steps=300, delays=(), *, seed=0, noise=0.05, wait_in="sync"):
 def table_of(phases, total=None, between=None):
     total = sum(phases.values()) if total is None else total
     between = np.zeros_like(total) if between is None else between
-    ends = EPOCH + np.cumsum(total + between, axis=1)
+    ends = EPOCH + np.cumsum(total + between, axis=1, dtype=float)
     ranks, steps = total.shape
     progress = {rank: Progress(steps, steps - 1, ends[rank, -1], None) for rank in range(ranks)}
     narrow = {name: times.astype(np.float32) for name, times in phases.items()}

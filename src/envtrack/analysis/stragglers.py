@@ -6,7 +6,7 @@ which they wait for each other.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -67,28 +67,18 @@ def find_stragglers(table: StepTable, hosts: Mapping[int, str]) -> Timing:
     if np.count_nonzero(np.count_nonzero(~np.isnan(table.total), axis=0) >= 2) < LEAST_STEPS:
         return Timing([], [], table.period, job_s, 0.0, f"the ranks have fewer than {LEAST_STEPS} steps in common")
     waits = waiting_parts(table, hosts)
-    spans = _spans(table, waits)
     suspects: dict[int, _Suspect] = {}
-    for parts in spans:
+    for parts in _spans(table, waits):
         _accuse(table, parts, step_s, suspects)
-    work = _sum(table, [name for name in table.parts if name not in waits])
-    stragglers, lost = [], np.zeros(len(table.steps))
-    slowest_healthy: dict[tuple[str, ...], Array] = {}
-    for suspect in suspects.values():
-        row, columns, key = suspect.late.row, suspect.late.columns, tuple(suspect.parts)
-        if key not in slowest_healthy:
-            slowest_healthy[key] = _slowest_healthy(_sum(table, suspect.parts), suspects)
-        own = sum(table.parts[name][row, columns] for name in suspect.parts)
-        losses = np.fmax(own - slowest_healthy[key][columns], 0) * table.weights[columns]
-        lost[columns] = np.maximum(lost[columns], losses)
-        stragglers.append((suspect, float(losses.sum())))
-    usual = {name: median(_without(times, suspects), 0) for name, times in table.parts.items()} if suspects else {}
-    found = [_describe(table, suspect, lost_s, usual) for suspect, lost_s in stragglers]
+    working = [name for name in table.parts if name not in waits]
+    work = _sum(table, working)
+    suspects = _over_all_work(suspects, work, working) if suspects else {}
+    found, lost_s = _with_costs(table, suspects)
     unknown = None
     if not found and not table.phases and _is_synchronous(table):
         unknown = "the steps have no phases, and a whole step takes equally long on ranks that wait for each other"
     found.sort(key=lambda each: (-each.lost_s, each.rank))
-    return Timing(found, waits, work, job_s, float(lost.sum()), unknown)
+    return Timing(found, waits, work, job_s, lost_s, unknown)
 
 
 def _spans(table: StepTable, waits: list[str]) -> list[list[str]]:
@@ -105,7 +95,7 @@ def _spans(table: StepTable, waits: list[str]) -> list[list[str]]:
     return [order[:count] for count in range(1, len(order) + 1)]
 
 
-def _sum(table: StepTable, names: list[str]) -> Array:
+def _sum(table: StepTable, names: Sequence[str]) -> Array:
     total: Array = table.total * 0
     for name in names:
         total += table.parts[name]
@@ -134,16 +124,39 @@ def _waits_for(suspect: _Suspect, other: _Suspect, work: Array) -> bool:
     return bool(np.isin(columns, other.late.columns).mean() > 0.8 and distance < typical(suspect.delays) / 3)
 
 
-def _without(times: Array, suspects: Mapping[int, _Suspect]) -> Array:
-    times = times.copy()
+def _over_all_work(suspects: dict[int, _Suspect], work: Array, parts: list[str]) -> dict[int, _Suspect]:
+    """Takes a delay over all parts where it lasts through them. A rank that more than makes up for one was waiting."""
+    over, kept = excess(work), {}
     for row, suspect in suspects.items():
-        times[row, suspect.late.columns] = np.nan
-    return times
+        delays = over[row, suspect.late.columns]
+        share = typical(delays) / typical(suspect.delays)
+        if share > -0.5:
+            kept[row] = _Suspect(suspect.late, parts, delays) if share > 0.7 else suspect
+    return kept
 
 
-def _slowest_healthy(work: Array, suspects: Mapping[int, _Suspect]) -> Array:
-    slowest: Array = np.fmax.reduce(_without(work, suspects), 0)
-    return slowest
+def _with_costs(table: StepTable, suspects: Mapping[int, _Suspect]) -> tuple[list[Straggler], float]:
+    """The stragglers, and the time lost to all of them together."""
+    usual = {name: median(_without(times, suspects), 0) for name, times in table.parts.items() if suspects}
+    spans = {tuple(suspect.parts) for suspect in suspects.values()}
+    slowest_healthy = {span: np.fmax.reduce(_without(_sum(table, span), suspects), 0) for span in spans}
+    found, lost = [], np.zeros(len(table.steps))
+    for row, suspect in suspects.items():
+        columns = suspect.late.columns
+        own = sum(table.parts[name][row, columns] for name in suspect.parts)
+        losses = np.fmax(own - slowest_healthy[tuple(suspect.parts)][columns], 0) * table.weights[columns]
+        lost[columns] = np.maximum(lost[columns], losses)
+        found.append(_describe(table, suspect, float(losses.sum()), usual))
+    return found, float(lost.sum())
+
+
+def _without(times: Array, suspects: Mapping[int, _Suspect]) -> Array:
+    """In a step in which every rank is suspect, the fastest stands for the healthy ones."""
+    healthy = times.copy()
+    for row, suspect in suspects.items():
+        healthy[row, suspect.late.columns] = np.nan
+    healthy[0] = np.where(np.isnan(healthy).all(0), np.fmin.reduce(times, 0), healthy[0])
+    return healthy
 
 
 def _is_synchronous(table: StepTable) -> bool:

@@ -21,14 +21,13 @@ def windows_between(path: Path, since: float, until: float, most: int) -> list[W
     def end_at(offset: int) -> float:
         return next((window.end for window in _windows_from(path, offset)), float("inf"))
 
-    # Reading from the byte before a line gives that line.
-    first, last = (max(bisect_left(offsets, time, key=end_at) - 1, 0) for time in (since, until))
-    following = (window for window in _windows_from(path, first) if window.end >= since)
+    first, last = (bisect_left(offsets, time, key=end_at) for time in (since, until))
+    following = _windows_from(path, first)
     windows = list(islice(takewhile(lambda window: window.end - window.duration_s < until, following), most + 1))
     if len(windows) <= most:
         return windows
     spots = (first + (last - first) * number // most for number in range(most))
-    return [window for spot in spots for window in islice(_windows_from(path, spot), 1) if window.end >= since]
+    return [window for spot in spots for window in islice(_windows_from(path, spot), 1)]
 
 
 def last_records(path: Path) -> list[Window | Event]:

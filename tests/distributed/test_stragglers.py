@@ -1,0 +1,144 @@
+"""The analysis, on seeded jobs whose stragglers are known."""
+
+import numpy as np
+import pytest
+
+from envtrack.analysis.stopped import find_stopped
+from envtrack.analysis.stragglers import find_stragglers
+from envtrack.model.rank import Rank
+from envtrack.model.steps import Progress, Stall
+from support.synthetic_jobs import Delay, job, table_of
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def stragglers(table, hosts=None):
+    return find_stragglers(table, hosts or {}).stragglers
+
+
+def named(table, hosts=None):
+    return sorted((each.rank, each.phase) for each in stragglers(table, hosts))
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8, 256])
+@pytest.mark.parametrize("phase", ["data", "forward", "backward", "optimizer"])
+def test_a_steady_straggler_is_named_with_its_phase_and_cost(ranks, phase):
+    slow, even = job(ranks, 200, [Delay(1, phase, 0.03)]), job(ranks, 200)
+    (found,) = stragglers(slow)
+    assert (found.rank, found.phase, found.pattern, found.step_ranges) == (1, phase, "steady", [(0, 199)])
+    assert found.delay_s == pytest.approx(0.03, abs=0.005)
+    assert found.lost_s == pytest.approx(slow.total[0].sum() - even.total[0].sum(), rel=0.15)
+
+
+@pytest.mark.parametrize(("pattern", "first", "last"), [("onset", 180, 299), ("temporary", 100, 159)])
+def test_a_stretch_is_found_with_its_steps(pattern, first, last):
+    (found,) = stragglers(job(delays=[Delay(5, "forward", 0.03, slice(first, last + 1))]))
+    assert (found.rank, found.pattern) == (5, pattern)
+    assert (found.first_step, found.last_step) == pytest.approx((first, last), abs=2)
+
+
+@pytest.mark.parametrize("period", [2, 10, 30])
+def test_an_intermittent_straggler_is_found_with_its_steps(period):
+    (found,) = stragglers(job(delays=[Delay(5, "data", 0.2, slice(1, None, period))]))
+    assert (found.rank, found.phase, found.pattern) == (5, "data", "intermittent")
+    assert [first for first, _ in found.step_ranges] == list(range(1, 300, period))[:100]
+
+
+def test_half_the_job_is_named_and_its_cost_is_counted_once():
+    timing = find_stragglers(job(delays=[Delay(rank, "forward", 0.03) for rank in range(4, 8)]), {})
+    assert sorted(each.rank for each in timing.stragglers) == [4, 5, 6, 7]
+    assert timing.lost_s == pytest.approx(300 * 0.03, rel=0.2)
+
+
+def test_two_stragglers_keep_their_own_phases():
+    table = job(delays=[Delay(1, "data", 0.04), Delay(6, "forward", 0.02)])
+    assert named(table) == [(1, "data"), (6, "forward")]
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.3])
+@pytest.mark.parametrize("ranks", [2, 4, 64])
+def test_even_jobs_name_nobody(ranks, noise):
+    assert [named(job(ranks, seed=seed, noise=noise)) for seed in range(10)] == [[]] * 10
+
+
+def test_a_fast_rank_a_slow_start_and_one_long_stall_make_no_straggler():
+    delays = [Delay(0, "forward", -0.02), Delay(1, "forward", 30, slice(0, 2)), Delay(2, "data", 60, 150)]
+    assert named(job(delays=delays, wait_in="backward")) == []
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_ranks_that_wait_inside_backward_are_not_blamed(ranks):
+    assert named(job(ranks, delays=[Delay(1, "forward", 0.02)], wait_in="backward")) == [(1, "forward")]
+
+
+def work_and_wait(ranks=2):
+    work = 0.05 + np.random.default_rng(0).normal(0, 0.001, (ranks, 100))
+    work[1] += 0.02
+    return work, work.max(0) - work + 0.002
+
+
+@pytest.mark.parametrize("hosts", [{0: "a", 1: "a"}, {0: "a", 1: "b"}])
+def test_a_wait_under_any_name_or_none_is_recognised(hosts):
+    work, wait = work_and_wait()
+    for table, phase in [
+        (table_of({"alpha": work, "omega": wait}), "alpha"),
+        (table_of({"alpha": work}, total=work + wait), "alpha"),
+        (table_of({}, total=wait, between=work), "between steps"),
+        (table_of({}, total=work, between=np.pad(wait, ((0, 0), (1, 0)))[:, :-1]), "step"),
+    ]:
+        if hosts[0] != hosts[1]:
+            table.start[0] += 3.0  # the two clocks disagree
+        assert named(table, hosts) == [(1, phase)]
+
+
+def test_a_rank_that_waits_in_forward_for_late_data_is_not_blamed():
+    """As rank 0 does in DDP's broadcast of buffers, and every rank under FSDP."""
+    data, wait = work_and_wait(4)
+    for waiting in [0], [0, 2, 3]:
+        early = np.isin(np.arange(4), waiting)[:, None] * wait
+        assert named(table_of({"data": data, "forward": 0.05 + early, "backward": 0.05 + wait - early})) == [
+            (1, "data")
+        ]
+
+
+def test_a_rank_that_is_late_at_first_and_early_in_the_end_is_not_blamed():
+    work, wait = work_and_wait()
+    assert named(table_of({"data": wait / 2, "forward": work, "sync": wait / 2})) == [(1, "forward")]
+
+
+def test_whole_steps_tell_nothing_if_ranks_wait_for_each_other_and_enough_if_not():
+    work, wait = work_and_wait(4)
+    timing = find_stragglers(table_of({}, total=work + wait), {})
+    assert timing.stragglers == []
+    assert "no phases" in timing.unknown
+    assert named(table_of({}, total=work)) == [(1, "step")]
+
+
+def test_too_few_steps_are_no_proof_of_health():
+    assert "fewer than 10" in find_stragglers(job(steps=5), {}).unknown
+
+
+RUNNING, GLOO = (None, 100.0), "failed: RuntimeError"
+WAITING, BEHIND = Stall(50, 60.0, 3, "sync"), Stall(50, 60.0, 0, "data")
+
+
+@pytest.mark.parametrize(
+    ("endings", "stalls", "exits", "expected"),
+    [
+        ([("finished", 100), ("finished", 101), RUNNING], None, {}, []),
+        ([(GLOO, 101), ("failed: ValueError", 100), (None, 98)], None, {2: 101.1}, [(1, "failed")]),
+        ([(GLOO, 101), (None, 98), (None, 97)], None, {1: 100.5, 2: 100.6}, [(1, "killed")]),
+        ([(None, 98), (GLOO, 100), (None, 97)], None, {0: 100.5, 2: 100.5}, [(1, "failed")]),
+        ([RUNNING] * 3, None, {0: 101.0, 1: 101.001, 2: 101.003}, []),
+        ([("failed: ValueError", 100 + each) for each in range(3)], None, {}, []),
+        ([RUNNING, (None, 40), RUNNING], None, {}, [(1, "silent")]),
+        ([RUNNING] * 3, [WAITING, BEHIND, WAITING], {0: 101, 1: 102, 2: 103}, [(1, "held up")]),
+        ([RUNNING] * 3, [BEHIND] * 3, {}, []),
+        ([RUNNING, ("finished", 40), RUNNING], [WAITING, None, WAITING], {}, [(1, "left early")]),
+        ([RUNNING, ("finished", 90), ("finished", 90)], [BEHIND, None, None], {}, []),
+    ],
+)
+def test_the_rank_that_stopped_first_is_named_and_not_those_that_followed(endings, stalls, exits, expected):
+    ranks = [Rank(rank, 3, ended=ended, seen_at=at) for rank, (ended, at) in enumerate(endings)]
+    progress = {rank: Progress(50, 49, 40.0, stall) for rank, stall in enumerate(stalls or [None] * 3)}
+    assert [(each.rank, each.how) for each in find_stopped(ranks, progress, exits)] == expected
