@@ -52,6 +52,13 @@ def test_a_project_is_compared_page_by_page_with_one_download_an_environment(moc
     assert mock.operations.count("Runs") >= 2 and len(mock.operations) < 20
 
 
+def test_a_run_that_lost_its_snapshot_does_not_speak_for_the_others(mock):
+    add_tracked(mock, "died", "2.5.1").files = {"requirements.txt": b"six==1.0\n"}
+    add_tracked(mock, "whole", "2.5.1")
+    groups = processes.envtrack_json("compare", "--experiment", "wandb:team/project", **mock.variables)["groups"]
+    assert groups[1]["fingerprint"] == mock.runs["whole"].summary["envtrack/fingerprint"]
+
+
 def test_named_runs_bring_their_names_and_metrics(mock):
     for run_id, torch, loss in (("a", "2.5.1", 0.5), ("b", "2.6.0", 0.75)):
         add_tracked(mock, run_id, torch, loss=loss)

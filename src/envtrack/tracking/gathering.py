@@ -53,18 +53,17 @@ def named_members(references: Sequence[str]) -> Iterator[Member]:
 
 
 def _member(summary: RunSummary, snapshots: dict[Scalar, Snapshot]) -> Member:
-    fingerprint = summary.notes.get("fingerprint")
-    if fingerprint is None:
+    snapshot = snapshots.get(summary.notes.get("fingerprint", ""))
+    if snapshot is None:
         snapshot = load(summary.run)
-        context = _context(snapshot)
-        # Thousands of equal snapshots would fill the memory.
-        snapshot = snapshots.setdefault(snapshot.fingerprint, snapshot)
-    else:
-        if fingerprint not in snapshots:
-            snapshots[fingerprint] = load(summary.run)
-        snapshot = snapshots[fingerprint]
+        # Under its own fingerprint, not the noted one: a job that died early may have left only W&B's files.
+        snapshots.setdefault(snapshot.fingerprint, snapshot)
+    if "fingerprint" in summary.notes:
         noted = {key: summary.notes[note] for note, key in _NOTED_FACTS.items() if note in summary.notes}
         context = {key: _SWITCHES.get(value, value) for key, value in noted.items()}
+    else:
+        context = _context(snapshot)
+    snapshot = snapshots[snapshot.fingerprint]  # thousands of equal ones would fill the memory
     return _with_summary(Member(summary.run.reference, "", None, snapshot, context, {}, {}), summary)
 
 
