@@ -19,7 +19,6 @@ from support import processes  # noqa: E402
 os.environ.update(processes.QUIET_TRACKERS, ENVTRACK_AUTO="off", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
 
 import mlflow  # noqa: E402
-from PIL import Image  # noqa: E402
 
 import envtrack  # noqa: E402
 from support.browser import chromium_page  # noqa: E402
@@ -35,9 +34,6 @@ UPGRADE = DRIVER | {
 def save(page, name, **options):
     path = IMAGES / f"{name}.png"
     page.screenshot(path=path, **options)
-    Image.open(path).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(
-        path, optimize=True
-    )
     print(path.relative_to(ROOT))
 
 
