@@ -15,7 +15,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from envtrack.analysis.stragglers import find_stragglers
 from harness import ENVTRACK, Row
-from support.synthetic_jobs import Delay, job, write_journal
+from support.synthetic_jobs import Delay, job
 
 SIZES = (8, 64, 256, 1024)
 STEPS = 300

@@ -119,11 +119,17 @@ class Timer:
     @harmless
     def watch_calls(self, module: Any) -> None:
         """Time forward and backward from the calls of a module."""
-        self._modules.append(weakref.ref(module))
+        if not any(each is module for each in self.watched_modules()):
+            self._modules.append(weakref.ref(module))
         time_calls(module, self)
 
     @harmless
     def begin_forward(self, module: Any) -> None:
+        if not self._ended_steps:
+            # Given the model inside DDP, we would take the wait in DDP's broadcast for a wait for data.
+            wrapper = DistributedDataParallel._get_active_ddp_module()
+            if wrapper is not None and wrapper.module is module:
+                self.watch_calls(wrapper)
         self._in_eval_mode = not module.training
         # A model may be trained in eval mode, which shows when its first backward pass comes.
         self._evaluating = not torch.is_grad_enabled() or (self._in_eval_mode and not self._learns_in_eval_mode)

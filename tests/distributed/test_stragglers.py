@@ -142,3 +142,9 @@ def test_the_rank_that_stopped_first_is_named_and_not_those_that_followed(ending
     ranks = [Rank(rank, 3, ended=ended, seen_at=at) for rank, (ended, at) in enumerate(endings)]
     progress = {rank: Progress(50, 49, 40.0, stall) for rank, stall in enumerate(stalls or [None] * 3)}
     assert [(each.rank, each.how) for each in find_stopped(ranks, progress, exits)] == expected
+
+
+@pytest.mark.parametrize(("age_s", "expected"), [(3600, [1]), (10 * 86400, [])])
+def test_a_node_of_an_old_job_may_report_rarely(age_s, expected):
+    ranks = [Rank(rank, 2, node=str(rank), started_at=1.0, seen_at=age_s - 1800 * rank) for rank in range(2)]
+    assert [each.rank for each in find_stopped(ranks, {}, {})] == expected

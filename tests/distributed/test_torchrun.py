@@ -34,7 +34,7 @@ class Net(torch.nn.Sequential):
         return super().forward(inputs)
 
 
-def job(name, delayed=None, timing="instrument", steps=50):
+def job(name, delayed=None, timing="instrument", steps=40):
     global slow
     slow = delayed
     with envtrack.attach(dir=name, interval=0.25, window=0.5) as tracking:
@@ -42,8 +42,8 @@ def job(name, delayed=None, timing="instrument", steps=50):
         net[0].weight.register_hook(lambda _: time.sleep(0.02 * (slow == (rank, "backward"))))
         model = torch.nn.parallel.DistributedDataParallel(net)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        if timing == "instrument":
-            instrument(tracking, model, optimizer)
+        if timing in ("instrument", "inner"):
+            instrument(tracking, net if timing == "inner" else model, optimizer)
         phase = tracking.phase if timing == "phases" else lambda name: torch.enable_grad()
         for _ in range(steps):
             with tracking.step():
@@ -59,7 +59,7 @@ def job(name, delayed=None, timing="instrument", steps=50):
 
 
 job("forward", (2, "forward"), steps=80)
-job("data", (3, "data"))
+job("data", (3, "data"), "inner")
 job("throttled", (1, "backward"))
 job("own-phases", (2, "data"), "phases")
 job("bare", (2, "forward"), "bare", steps=20)
@@ -109,6 +109,7 @@ def test_the_slow_rank_and_its_phase_are_named_and_nobody_else(gpus):
 
     data = verdict("data")
     assert named(data) == [(3, "data")]
+    assert max(each["seconds"]["data"]["p50"] for each in data["ranks"][:3]) < 0.01, "the broadcast is no data wait"
     assert "slow data" in data["stragglers"][0]["evidence"][0]
 
     throttled = envtrack("ranks", journal_in("throttled")).stdout

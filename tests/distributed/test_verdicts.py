@@ -74,6 +74,13 @@ def test_the_evidence_is_that_of_the_ranks_own_gpu_and_node_while_it_was_slow():
     assert "\n23 " in envtrack("ranks", "--all", JOURNAL).stdout
 
 
+def test_a_slow_node_is_one_finding():
+    write_journal(JOURNAL, job(32, 50, [Delay(rank, "forward", 0.03) for rank in range(8, 16)]))
+    text = envtrack("ranks", JOURNAL).stdout
+    assert "Ranks 8 to 15 (node 1, host1) are slow in forward, throughout" in text
+    assert text.count(" slow ") == 1
+
+
 def test_odd_nodes_are_told_from_facts_that_differ_everywhere():
     nodes = {str(node): snapshot(**{"var.NCCL_HOSTID": f"id{node}", "host.name": f"h{node}"}) for node in range(5)}
     assert find_odd_nodes(nodes) == []
@@ -167,7 +174,7 @@ def test_the_tracker_gets_as_many_series_and_as_short_a_note_for_any_job():
         for ranks in (4, 256)
     )
     assert small["points"][0][1].keys() == large["points"][0][1].keys()
-    assert large["notes"]["stragglers"].endswith("| 61 more")
+    assert large["notes"]["stragglers"].endswith("| 64 ranks in all")
     assert len(large["notes"]["stragglers"]) < 500
     assert len(stretch_ends(0, 31 * 86400, 0)) < 5000
 
@@ -188,7 +195,7 @@ def test_a_stretch_of_windows_is_read_whole_or_evenly():
 
 
 def test_the_heat_map_is_hot_where_the_straggler_is_and_keeps_names_as_text(page):
-    table = job(8, 240, [Delay(6, "forward", 0.1, slice(120, None))], noise=0.01)
+    table = job(8, 240, [Delay(6, "forward", 0.1, slice(120, None))], noise=0.01, seed=1)
     name = "<img src=x onerror=alert(1)>"
     table = table_of({name if each == "forward" else each: times for each, times in table.phases.items()})
     page.set_content(ranks_section(write_journal(JOURNAL, table)))

@@ -19,7 +19,7 @@ from envtrack.model.window import Event, Fold
 
 _MOST_PEERS = 16
 _MOST_WINDOWS = 100
-_MOST_EXPLAINED = 32
+MOST_EXPLAINED = 32
 
 
 class Verdict(NamedTuple):
@@ -49,7 +49,7 @@ def judge(attempt: Attempt, table: StepTable | None) -> Verdict:
     timing = find_stragglers(table, {number: rank.node for number, rank in ranks.items()}) if table else None
     verdict = Verdict(ranks, snapshots, table, timing, stopped, find_odd_nodes(snapshots))
     if timing:
-        timing.stragglers[:_MOST_EXPLAINED] = _explained(timing.stragglers[:_MOST_EXPLAINED], verdict, window_files)
+        timing.stragglers[:MOST_EXPLAINED] = _explained(timing.stragglers[:MOST_EXPLAINED], verdict, window_files)
     return verdict
 
 

@@ -109,9 +109,9 @@ def _lasting(over: Array, floor: float) -> Iterator[Late]:
         error = 1.9 * typical(np.abs(over[row, stretch] - level)) / math.sqrt(len(stretch))
         if level - 3 * error < floor:
             continue
+        edge = max(2, len(columns) // 20, min(LEAST_STEPS - 1, len(columns) // 10))  # too few steps to tell
         from_start, to_end = (
-            len(rest) <= max(2, len(columns) // 20) or typical(over[row, rest]) > level / 2
-            for rest in (columns[:first], columns[end:])
+            len(rest) <= edge or typical(over[row, rest]) > level / 2 for rest in (columns[:first], columns[end:])
         )
         pattern: Pattern = "temporary" if not to_end else "steady" if from_start else "onset"
         yield Late(int(row), pattern, columns[0 if from_start else first : None if to_end else end])

@@ -13,8 +13,6 @@ from envtrack.model.steps import Progress
 
 How = Literal["failed", "held up", "left early", "killed", "silent"]
 
-_SILENCE_S = 300.0
-"""A node that reports through the tracker is heard of late."""
 _SILENCE_ON_ONE_NODE_S = 20.0
 _AT_ONCE_S = 0.02
 _LOST_A_PEER = ("failed: RuntimeError", "failed: DistBackendError", "failed: DistNetworkError")
@@ -104,15 +102,21 @@ def _first_to_stop(ranks: Sequence[Rank], stops: Mapping[int, float]) -> _Found:
     )
 
 
+def longest_silence_s(age_s: float) -> float:
+    """How long a live node may go unheard. Through the tracker it reports each minute, or fiftieth of the job's age."""
+    return max(300.0, age_s / 20)
+
+
 def _silent(ranks: Sequence[Rank]) -> _Found:
     latest: dict[str, float] = {}
     for rank in ranks:
         latest[rank.node] = max(latest.get(rank.node, 0.0), rank.seen_at or 0.0)
     now = max(latest.values(), default=0.0)
+    silence_s = longest_silence_s(now - min((rank.started_at or now for rank in ranks), default=now))
     return {
         rank.rank: ("silent", f"gave no sign of life for the last {now - rank.seen_at:.0f} s")
         for rank in ranks
         if rank.seen_at
         and not rank.ended
-        and (now - rank.seen_at > _SILENCE_S or latest[rank.node] - rank.seen_at > _SILENCE_ON_ONE_NODE_S)
+        and (now - rank.seen_at > silence_s or latest[rank.node] - rank.seen_at > _SILENCE_ON_ONE_NODE_S)
     }

@@ -160,7 +160,8 @@ def _type(name: str) -> type:
 
 
 def _size(pieces: list[Columns]) -> int:
-    return sum(len(piece) * len(piece["step"]) for piece in pieces)
+    # However few the columns, the analysis needs several more arrays of their length.
+    return sum(max(len(piece), 10) * len(piece["step"]) for piece in pieces)
 
 
 def _names(pieces: Iterable[Columns]) -> list[str]:

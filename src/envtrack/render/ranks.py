@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import click
 
 from envtrack.analysis.evidence import gpu_number
-from envtrack.analysis.job import Verdict
+from envtrack.analysis.job import MOST_EXPLAINED, Verdict
 from envtrack.analysis.odd_nodes import OddNode
 from envtrack.analysis.percentiles import percentiles
 from envtrack.analysis.stopped import Stopped
 from envtrack.analysis.stragglers import Straggler, blind_phases
+from envtrack.model.rank import Rank
 from envtrack.model.steps import BETWEEN, OTHER, WHOLE, StepTable
 from envtrack.render.table import printable, text_table
 
 MOST_LISTED = 16
-_NOTE_LENGTH = 480
+_NOTE_LENGTH = 470
 _NOTE_ITEMS = 3
 
 
@@ -35,7 +36,8 @@ def notes(verdict: Verdict) -> dict[str, str]:
     if max((rank.world_size for rank in verdict.ranks.values()), default=1) > 1:
         if timing:
             nobody = f"unknown: {timing.unknown}" if timing.unknown else "none"
-            found["stragglers"] = _note([_straggler_note(each, timing.job_s) for each in timing.stragglers]) or nobody
+            items = [_straggler_note(each, timing.job_s) for each in _groups(timing.stragglers, verdict.ranks)]
+            found["stragglers"] = _note(items, f"{len(timing.stragglers)} ranks") or nobody
         found["stopped_ranks"] = _note([f"rank {each.rank} {_stop(each)}" for each in verdict.stopped]) or "none"
     if len(verdict.snapshots) > 1:
         found["odd_nodes"] = _note([_odd(each, _NOTE_ITEMS) for each in verdict.odd_nodes]) or "none"
@@ -44,18 +46,21 @@ def notes(verdict: Verdict) -> dict[str, str]:
 
 def findings(verdict: Verdict) -> list[tuple[str, list[str]]]:
     """Each finding as a sentence with its details, the gravest first."""
-    found = [(f"{_who(each.rank, verdict)} {_stop(each)}.", list[str]()) for each in verdict.stopped[:MOST_LISTED]]
+    found = [(f"{_who([each.rank], verdict)} {_stop(each)}.", list[str]()) for each in verdict.stopped[:MOST_LISTED]]
     found += _more(verdict.stopped, "stopped ranks")
     if timing := verdict.timing:
-        for each in timing.stragglers[:MOST_LISTED]:
-            times = f"{duration(each.phase_s)} a step, others {duration(each.others_phase_s)}"
-            sentence = f"{_who(each.rank, verdict)} is slow {_where(each.phase)}, {_when(each)}: {times}."
-            cost = f"cost the job {duration(each.lost_s)}, {each.lost_s / timing.job_s:.0%} of its time"
-            found.append((sentence, [cost, *(each.evidence or ["nothing else that was recorded sets it apart"])]))
-        found += _more(timing.stragglers, "stragglers")
+        groups = _groups(timing.stragglers, verdict.ranks)[:MOST_LISTED]
+        for group in groups:
+            worst, numbers = group[0], sorted(each.rank for each in group)
+            times = f"{duration(worst.phase_s)} a step, others {duration(worst.others_phase_s)}"
+            who = f"{_who(numbers, verdict)} {'are' if len(group) > 1 else 'is'}"
+            cost = f"{'the worst ' * (len(group) > 1)}cost the job {_cost(worst.lost_s, timing.job_s)}"
+            details = [cost, *(worst.evidence or ["nothing else that was recorded stands out"])]
+            found.append((f"{who} slow {_where(worst.phase)}, {_when(worst)}: {times}.", details))
+        if rest := len(timing.stragglers) - sum(map(len, groups)):
+            found.append((f"{rest:,} more stragglers.", []))
         if len(timing.stragglers) > 1:
-            share = timing.lost_s / timing.job_s
-            found.append((f"Together they cost the job {duration(timing.lost_s)}, {share:.0%} of its time.", []))
+            found.append((f"Together they cost the job {_cost(timing.lost_s, timing.job_s)}.", []))
         elif timing.unknown and max(len(verdict.ranks), len(timing.work)) > 1:
             cure = "time the work before the collective with tracking.phase(), or use envtrack_torch.instrument()"
             found.append((f"Cannot tell which rank is slow: {timing.unknown}.", [cure] * ("phases" in timing.unknown)))
@@ -153,14 +158,39 @@ def _place(number: int, verdict: Verdict) -> dict[str, Any]:
     return {name: value for name, value in place.items() if value is not None}
 
 
-def _who(number: int, verdict: Verdict) -> str:
-    place = _place(number, verdict)
+def _groups(stragglers: Sequence[Straggler], ranks: Mapping[int, Rank]) -> list[list[Straggler]]:
+    """The ranks of one node that are slow in the same way, of those that were explained. The worst comes first."""
+    groups: dict[object, list[Straggler]] = {}
+    for each in stragglers[:MOST_EXPLAINED]:
+        node = ranks[each.rank].node if each.rank in ranks else each.rank
+        steps = round(each.first_step, -1), round(each.last_step, -1)
+        groups.setdefault((node, each.phase, each.pattern, steps, each.evidence), []).append(each)
+    return list(groups.values())
+
+
+def _numbers(numbers: Sequence[int]) -> str:
+    if len(numbers) > 2 and numbers[-1] - numbers[0] == len(numbers) - 1:
+        return f"s {numbers[0]} to {numbers[-1]}"
+    return "s" * (len(numbers) > 1) + " " + ", ".join(map(str, numbers))
+
+
+def _who(numbers: Sequence[int], verdict: Verdict) -> str:
+    """Ranks of one node."""
+    place = _place(numbers[0], verdict)
     words: list[str] = []
     if len({rank.node for rank in verdict.ranks.values()}) > 1 and place:
         node, host = place["node"], place.get("host")
         words = [f"node {node}", host] if host and host != node else [f"node {node}"]
-    words += [f"GPU {place['gpu']}"] if "gpu" in place else []
-    return f"Rank {number}" + f" ({', '.join(words)})" * bool(words)
+    words += [f"GPU {place['gpu']}"] if "gpu" in place and len(numbers) == 1 else []
+    return f"Rank{_numbers(numbers)}" + f" ({', '.join(words)})" * bool(words)
+
+
+def _share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if part >= whole / 100 else "under 1%"
+
+
+def _cost(lost_s: float, job_s: float) -> str:
+    return f"{duration(lost_s)}, {_share(lost_s, job_s)} of its time"
 
 
 def _where(phase: str) -> str:
@@ -177,9 +207,10 @@ def _when(straggler: Straggler) -> str:
     }[straggler.pattern]
 
 
-def _straggler_note(straggler: Straggler, job_s: float) -> str:
-    head = f"rank {straggler.rank}: +{duration(straggler.delay_s)} {_where(straggler.phase)}, {_when(straggler)}"
-    return "; ".join([f"{head}, costs {straggler.lost_s / job_s:.0%}", *straggler.evidence[:2]])
+def _straggler_note(group: Sequence[Straggler], job_s: float) -> str:
+    worst, who = group[0], f"rank{_numbers(sorted(each.rank for each in group))}"
+    head = f"{who}: +{duration(worst.delay_s)} {_where(worst.phase)}, {_when(worst)}"
+    return "; ".join([f"{head}, costs {_share(worst.lost_s, job_s)}", *worst.evidence[:2]])
 
 
 def _stop(stopped: Stopped) -> str:
@@ -191,12 +222,11 @@ def _odd(odd: OddNode, most: int) -> str:
     return f"node {odd.node}: " + "; ".join([*odd.differences[:most], *[f"{rest} more"] * (rest > 0)])
 
 
-def _note(items: Sequence[str]) -> str:
+def _note(items: Sequence[str], in_all: str = "") -> str:
     kept = list(items[:_NOTE_ITEMS])
     while len(kept) > 1 and len(" | ".join(kept)) > _NOTE_LENGTH:
         kept.pop()
-    rest = len(items) - len(kept)
-    return printable(" | ".join(kept))[:_NOTE_LENGTH] + f" | {rest} more" * (rest > 0)
+    return printable(" | ".join(kept))[:_NOTE_LENGTH] + f" | {in_all or len(items)} in all" * (len(kept) < len(items))
 
 
 def _more(items: Sequence[object], noun: str) -> list[tuple[str, list[str]]]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from envtrack.analysis.job import Verdict, judge
 from envtrack.analysis.job_series import Points, gpu_points, step_points, step_summary, stretch_ends
+from envtrack.analysis.stopped import longest_silence_s
 from envtrack.journal.files import read_document, write_document
 from envtrack.journal.layout import Attempt
 from envtrack.journal.steps import StepSample, step_files
@@ -17,7 +18,6 @@ _MOST_VALUES = 8_000_000
 _MOST_WINDOWS = 200
 _IN_TRANSIT_S = 20.0
 """A window is written when it ends, and steps a second after they do."""
-_GIVEN_UP_S = 600.0
 
 
 def main(attempt_folder: str, final: bool) -> None:
@@ -57,7 +57,8 @@ def _points(attempt: Attempt, verdict: Verdict, since: float | None, final: bool
         heard = [rank.seen_at or origin for rank in ranks if not rank.ended]
         # A rank that has yet to report may be on a node whose first parcel is under way.
         heard += [origin] * (len(ranks) < max(rank.world_size for rank in ranks))
-        until = max(min(heard, default=latest), time.time() - _GIVEN_UP_S) - _IN_TRANSIT_S
+        now = time.time()
+        until = max(min(heard, default=latest), now - longest_silence_s(now - origin)) - _IN_TRANSIT_S
         ends = stretch_ends(since or origin, min(until, latest), origin)
     points = step_points(table, timing, ends) if table and timing else {}
     window_files = attempt.files("windows").values()
