@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import envtrack
+from envtrack_mlflow.store import Store
 
 _ID = r"[\w-]{1,128}"
 _RUN_URL = re.compile(rf"(https?://[^#?]+?)/?(?:\?[^#]*)?#/experiments/[^/]+/runs/({_ID})(?:[/?].*)?")
@@ -16,10 +17,10 @@ _DATABRICKS_URL = re.compile(rf"https://[^/]+/ml/experiments/\d+/runs/({_ID})(?:
 
 
 def _open(run_id: str, client: Any = None, uri: str | None = None) -> envtrack.Run:
+    store = Store(client, uri)  # first, for its plain error if MLflow is not installed
     from envtrack_mlflow.run import MlflowRun
-    from envtrack_mlflow.store import Store
 
-    return MlflowRun(run_id, Store(client, uri))
+    return MlflowRun(run_id, store)
 
 
 class MlflowBackend(envtrack.Backend):
@@ -52,8 +53,6 @@ class MlflowBackend(envtrack.Backend):
         return active_run and active_run()
 
     def create(self, name: str) -> envtrack.Run:
-        from envtrack_mlflow.store import Store
-
         store = Store()
         run = _open(store.client.create_run(store.current_experiment(), run_name=name).info.run_id, store.client)
         run.state["owned"] = True
@@ -66,14 +65,12 @@ class MlflowBackend(envtrack.Backend):
 
     def find(self, note: str, value: str) -> Iterator[envtrack.Run]:
         from envtrack_mlflow.searching import runs_with_note
-        from envtrack_mlflow.store import Store
 
         store = Store()
         return (_open(run_id, store.client) for run_id in runs_with_note(store, note, value))
 
     def list_runs(self, collection: str) -> Iterable[envtrack.RunSummary]:
         from envtrack_mlflow.searching import summaries
-        from envtrack_mlflow.store import Store
 
         store = Store()
         return summaries(store, collection, lambda run_id: _open(run_id, store.client))

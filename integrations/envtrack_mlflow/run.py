@@ -78,6 +78,9 @@ class MlflowRun(envtrack.Run):
         if self.state.get("owned") and self._fetch().info.status == "RUNNING":
             self._store.client.set_terminated(self._id, outcome.upper())
 
+    def describe(self) -> envtrack.RunSummary:
+        return searching.summary(self._fetch(), self)
+
     def previous(self) -> envtrack.Run | None:
         run_id = searching.previous_run(self._store, self._fetch().info)
         return MlflowRun(run_id, self._store) if run_id else None
@@ -138,7 +141,7 @@ class MlflowRun(envtrack.Run):
         ])  # fmt: skip
 
     def write_summary(self, summary: envtrack.Point) -> None:
-        """As metrics, which the compare page shows and the runs table sorts as numbers. Of equal steps the latest shows."""
+        """As metrics, which the compare page shows and the runs table sorts as numbers."""
         at = _milliseconds(summary)
         self._log(
             metrics=[Metric(f"system/summary/{keys.key(name)}", value, at, 0) for name, value in summary.values.items()]

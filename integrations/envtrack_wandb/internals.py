@@ -11,6 +11,8 @@ from typing import Any
 import wandb
 from wandb.sdk.wandb_run import Run
 
+from envtrack_wandb.run_folder import PREFIX
+
 _watchers: dict[int, Callable[[str], None]] = {}
 _riders: dict[int, Mapping[str, float]] = {}
 
@@ -51,6 +53,23 @@ def _end(key: int, exit_code: object) -> None:
     _riders.pop(key, None)
 
 
+def _leave_footer_to_user() -> None:
+    """`finish` prints the first ten keys of the history and the summary, and ours would crowd `loss` out."""
+    footer = getattr(Run, "_footer_history_summary_info", None)
+
+    def without_ours(*arguments: Any, **named: Any) -> Any:
+        assert footer
+        for answer in (named.get("history"), named.get("summary")):
+            items = getattr(answer, "item", [])
+            for index in reversed(range(len(items))):
+                if items[index].key.startswith(PREFIX):
+                    del items[index]
+        return footer(*arguments, **named)
+
+    if footer:
+        Run._footer_history_summary_info = staticmethod(without_ours)
+
+
 @functools.cache
 def _wrap() -> None:
     """On the class, since a Run refuses new attributes and `wandb.log` is bound before we see it."""
@@ -76,6 +95,7 @@ def _wrap() -> None:
             _end(key, exit_code)
         return teardown(exit_code, *arguments, **named)
 
+    _leave_footer_to_user()
     if log:
         Run._log = functools.wraps(log)(log_with_riders)
     else:

@@ -33,6 +33,7 @@ class WandbBackend(envtrack.Backend):
         """wandb's own process has gone with the job's, so what is left goes to the server's API or the run's folder."""
         from envtrack_wandb.stored import open_stored
 
+        os.environ.pop("WANDB_SERVICE", None)  # inherited from the job, and names its dead service
         return open_stored(address.get("folder") or reference, address.get("base_url"))
 
     def active(self) -> object:

@@ -93,6 +93,10 @@ class Run(ABC):
         """Polled now and then, to notice an end that `watch` cannot see."""
         return False
 
+    def describe(self) -> RunSummary | None:
+        """What `Backend.list_runs` would tell of this run."""
+        return None
+
     def previous(self) -> Run | None:
         """The latest earlier run of the same experiment or project that envtrack tracked."""
         return None

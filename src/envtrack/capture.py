@@ -94,7 +94,7 @@ def facts_of(name: str, facts: Mapping[str, object]) -> Snapshot:
 
 
 def merge(first: Snapshot, *others: Snapshot) -> Snapshot:
-    """One snapshot of several. A later part's fact replaces an earlier one's; a key that clashes otherwise is refused."""
+    """One snapshot of several. A later part's fact replaces an earlier one's of the same key."""
     builder = _Builder(Subject((), {}))
     for part in (first, *others):
         builder.problems.update(part.problems)

@@ -48,9 +48,10 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 class _Patterns:
     def __init__(self) -> None:
-        # Up to the last `@` of the word, because passwords are pasted with `@`, `/` and `#` unescaped.
+        # Passwords are pasted with `@`, `/` and `#` unescaped, so one runs to the last `@` that a host follows.
         self.password_url = re.compile(
-            r"(?<=://)(?!git@)[^\s/:]{0,256}:(?!\d{1,5}[/?#,]|[/\\])\S{0,2048}?@(?![^\s/]{0,256}@)"
+            r"(?<=://)(?!git@)[^\s/:]{0,256}:(?!\d{1,5}[/?#,]|[/\\])"
+            r"(?:\S{0,2048}@(?=[\w.-]{1,256}(?:/|:\d|\.[a-z]{2}))|\S{0,2048}?@)"
         )
         self.token_url = re.compile(r"(?<=://)(?!git@)[^\s/]{1,2048}@")
         self.bare_login = re.compile(r"(?<![^\s=,'\"])[\w.%-]{1,256}:(?!//)[^\s/]{1,512}@(?!sha256:)(?=[\w\[])")
@@ -100,7 +101,7 @@ def _is_secret(name: str, value: str) -> bool:
 
 
 def _secret_arguments(argv: Sequence[str]) -> Iterable[tuple[int, str]]:
-    """The position and value of each credential given as `--name value`, `--name=value`, `a.name=value` or `NAME value`."""
+    """The position and value of each credential in `--name value`, `--name=value`, `a.name=value` or `NAME value`."""
     for position, (before, argument) in enumerate(pairwise(["", *argv])):
         name, equals, value = argument.partition("=")
         is_name = re.fullmatch(r"--?[\w.-]+|[A-Z][A-Z_.]+|[\w.]+[._](key|token|password|secret)", before)

@@ -91,7 +91,7 @@ def _driver(snapshot: Snapshot) -> Iterator[Finding]:
             yield Finding(
                 "driver-too-old", "serious", f"the driver is too old for {framework}'s CUDA {built}",
                 f"{framework} was built for CUDA {built}, and the machine has {', '.join(has)}",
-                f"Upgrade the driver{f' to {least} or later' * bool(least)}, or install a build of {framework} for an older CUDA.",
+                f"Upgrade the driver{f' to {least} or later' * bool(least)}, or install a build for an older CUDA.",
             )  # fmt: skip
 
 
@@ -100,7 +100,7 @@ def _gpus(snapshot: Snapshot) -> Iterator[Finding]:
     if count and snapshot.get("torch.accelerator") == "none":
         yield Finding(
             "cpu-only-torch", "serious", "torch is a CPU-only build on a machine with GPUs",
-            f"torch {snapshot.get('torch.version')} has no CUDA, and the job sees {count} × {snapshot.get('gpu.name', 'GPU')}",
+            f"torch {snapshot.get('torch.version')} has no CUDA, and the job sees {count} GPU{'s' * (count != 1)}",
             "Install a CUDA build of torch.",
         )  # fmt: skip
     if count == 0 and visible is not None and (machine := snapshot.get("gpu.machine_count")):
@@ -113,7 +113,7 @@ def _gpus(snapshot: Snapshot) -> Iterator[Finding]:
     by_index = not str(visible).startswith(("GPU-", "MIG-"))
     if count and ", " in str(models) and by_index and snapshot.get("var.CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         yield Finding(
-            "ambiguous-gpu-order", "warning", "CUDA may number these mixed GPUs differently from nvidia-smi and envtrack",
+            "ambiguous-gpu-order", "warning", "CUDA may number these mixed GPUs unlike nvidia-smi and envtrack",
             f"the machine has {models}, and CUDA puts the fastest first", "Set CUDA_DEVICE_ORDER=PCI_BUS_ID.",
         )  # fmt: skip
 
@@ -143,7 +143,7 @@ def _resources(snapshot: Snapshot) -> Iterator[Finding]:
     if cores and threads and threads > 1 and threads * ranks > cores:
         yield Finding(
             "too-many-threads", "warning", "there are more compute threads than usable cores",
-            f"{threads} threads{f' in each of {ranks} ranks' * (ranks > 1)} share {cores} usable core{'s' * (cores > 1)}",
+            f"{threads} threads{f' in each of {ranks} ranks' * (ranks > 1)}; usable cores: {cores}",
             f"Set OMP_NUM_THREADS={max(cores // ranks, 1)}.",
         )  # fmt: skip
     shm = snapshot.get("memory.shm_bytes")

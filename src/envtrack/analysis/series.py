@@ -65,7 +65,7 @@ class Series:
         figures = {name: each._asdict() for name, each in self._whole.stats().items()}
         figures |= {name: {"sum": total} for name, total in self._whole.sums.items()}
         per_gpu = defaultdict(list)
-        summary = {}
+        summary: dict[str, float] = {}
         for name, each in figures.items():
             if gpu := GPU_METRIC.fullmatch(name):
                 per_gpu[gpu[2]].append(each)

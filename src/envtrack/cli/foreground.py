@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -11,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from envtrack.cli.output import say
+from envtrack.guard import Deadline
+from envtrack.hardware.lifetime import Lifetime
 
 PASS_THROUGH = {"ignore_unknown_options": True, "allow_interspersed_args": False}
 _FORWARDED = ("SIGTERM", "SIGHUP", "SIGINT", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
@@ -24,10 +27,12 @@ def _terminal_signals_us_both() -> bool:
         return sys.platform == "win32"
 
 
-def start(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> subprocess.Popen[bytes]:
+def start(
+    argv: Sequence[str], variables: Mapping[str, str] | None = None, stdout: int | None = None
+) -> subprocess.Popen[bytes]:
     """Exits as a shell would if the command cannot be started."""
     try:
-        child = subprocess.Popen(argv, env={**os.environ, **(variables or {})}, close_fds=False)
+        child = subprocess.Popen(argv, env={**os.environ, **(variables or {})}, stdout=stdout, close_fds=False)
     except OSError as error:
         say(f"Error: {argv[0]}: {error.strerror}")
         sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
@@ -42,6 +47,16 @@ def start(argv: Sequence[str], variables: Mapping[str, str] | None = None) -> su
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, forward)
     return child
+
+
+def wait(child: subprocess.Popen[bytes], timeout_s: float = math.inf) -> int | None:
+    """The exit code, or None. It wakes often: a signal that lands on another thread is handled only then."""
+    deadline = Deadline(timeout_s)
+    if child.poll() is None:
+        with contextlib.closing(Lifetime(child.pid)) as lifetime:
+            while not lifetime.wait(min(deadline.left_s, 0.5)) and deadline.left_s:
+                continue
+    return child.poll()
 
 
 def exit_like(code: int) -> NoReturn:

@@ -41,12 +41,12 @@ def _text(result: Measurement) -> str:
 def command(target: tuple[str, ...], interval: float | None, gpus: tuple[int, ...], as_json: bool) -> None:
     """Print the minimum, mean and maximum load while a process runs.
 
-    With a command, it exits with that command's code.
+    With a command, it exits with that command's code. With --json too, the command's own output goes to stderr.
     """
     child: subprocess.Popen[bytes] | None = None
     if not (len(target) == 1 and target[0].isdecimal()):
         choose_gpus(gpus or None, resolve({"interval": interval}), ())  # wrong options must not leave a command running
-        child = foreground.start(target)
+        child = foreground.start(target, stdout=2 if as_json else None)
     result = measure(child.pid if child else int(target[0]), interval=interval, gpus=gpus or None)
     if as_json:
         print_json(result.to_dict())

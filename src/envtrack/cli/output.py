@@ -26,8 +26,9 @@ def say(message: str) -> None:
 def progress(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     """Count items on stderr once the work proves slow: in place on a terminal, a line now and then in a log."""
     terminal = sys.stderr.isatty()
-    due, shown = time.monotonic() + 0.5, False
+    due, shown = 0.0, False
     for done, item in enumerate(items, 1):
+        due = due or time.monotonic() + 0.5  # from the first item, which may have had to import a tracker
         yield item
         if time.monotonic() >= due:
             count = f"{label}: {done}" + (f" of {total}" if total else "")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import sys
 import tempfile
 from importlib.util import find_spec
@@ -18,13 +17,6 @@ from envtrack.model.errors import EnvtrackError
 from envtrack.settings import resolve
 from envtrack.tracking.attaching import WRAPPER_VARIABLE
 from envtrack.tracking.wrapper import OWN_RUN_WAIT_S, Wrapper, subject_of
-
-
-def _wait(child: subprocess.Popen[bytes], timeout_s: float) -> None:
-    try:
-        child.wait(timeout_s)
-    except subprocess.TimeoutExpired:
-        return
 
 
 @click.command("run", context_settings=foreground.PASS_THROUGH)
@@ -47,9 +39,9 @@ def command(to: str | None, argv: tuple[str, ...]) -> None:
         child = foreground.start(argv, {"ENVTRACK_AUTO": automatic, WRAPPER_VARIABLE: marker})
         os.environ["ENVTRACK_AUTO"] = "off"  # for our own import of the tracker
         wrapper = Wrapper(child.pid, subject, settings)
-        _wait(child, OWN_RUN_WAIT_S if backend else 0)
-        wrapper.note_end(child.poll())
+        wrapper.note_end(foreground.wait(child, OWN_RUN_WAIT_S if backend else 0))
         reference = wrapper.create_run(backend) if backend and not os.path.exists(marker) else None
+        foreground.wait(child)
         wrapper.finish(code := child.wait())
     say(f"envtrack: recorded {reference or wrapper.tracking.directory or 'nothing'}")
     foreground.exit_like(code)

@@ -43,7 +43,8 @@ def _rows(delay: float) -> Iterator[dict[str, float]]:
 
 def _print_table(rows: Iterator[dict[str, float]], each_gpu: bool) -> None:
     seen: set[str] = set()
-    groups, since_header = {}, 0
+    groups: dict[str, list[watch.Column]] = {}
+    since_header = 0
     for values in rows:
         earlier = groups
         if not values.keys() <= seen or not groups:

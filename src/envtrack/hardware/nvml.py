@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 from envtrack.guard import Deadline, Task
+from envtrack.hardware.remembered import remembered
 from envtrack.hardware.visibility import visible
 from envtrack.model.errors import Unknown
 
@@ -98,14 +99,14 @@ class Gpu:
         self._identity = identity
         self.lost = False
 
-    @cached_property
+    @remembered
     def handle(self) -> Any:
         """What CUDA would use: for a GPU in MIG mode, its first instance."""
         by = "Index" if isinstance(self._identity, int) else "UUID"
         handle = query(f"DeviceGetHandleBy{by}", self._identity)
         return next(_instances(handle), handle)
 
-    @cached_property
+    @remembered
     def board(self) -> Any:
         """The whole GPU, which alone has power, temperature and clocks."""
         try:
@@ -113,7 +114,7 @@ class Gpu:
         except Unsupported:
             return self.handle
 
-    @cached_property
+    @remembered
     def is_mig(self) -> bool:
         try:
             return bool(query("DeviceIsMigDeviceHandle", self.handle))
@@ -139,7 +140,7 @@ class Gpu:
         """Version 2 leaves out what the driver reserves, as nvidia-smi does."""
         return self.ask("GetMemoryInfo", *self._memory_version, own=True)
 
-    @cached_property
+    @remembered
     def _memory_version(self) -> tuple[int, ...]:
         try:
             self.ask("GetMemoryInfo", version := _started().nvmlMemory_v2, own=True)

@@ -21,7 +21,7 @@ from envtrack.model.errors import Unknown
 from envtrack.settings import Settings
 
 _DAY_S = 86400
-_OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}|[a-z]+-[0-9a-f]{12}-\d+")
+_OWN_NAME = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}|job-[0-9a-f]{12}-\d+")
 NOTES = ".launchers"
 
 

@@ -43,7 +43,7 @@ def _was_alive_after(attempt: Attempt, moment: float) -> bool:
 
 
 def join(home: Path, key: str, rank: int, *, started_at: float, parent: str, restarts: int = 0) -> Attempt:
-    """Claim a rank's place. `parent` names what outlives an attempt: the launcher's agent, or else the process itself."""
+    """Claim a rank's place. `parent` names what outlives an attempt: torchrun's agent, or else the process."""
     note = home / NOTES / parent
     if (known := read_document(note)) and (earlier := attempts(home / known)):
         number = max(earlier[-1].number, restarts)

@@ -24,7 +24,7 @@ _ENTRY = re.compile(r"((?:rank|steps|snapshot|windows)-[\w.-]+\.jsonl?)@(\d{1,9}
 
 
 def pack(paths: Iterable[Path], sent: Mapping[str, int]) -> tuple[bytes | None, dict[str, int], bool]:
-    """The next parcel, or None if nothing is new; what to pass as `sent` once it has arrived; and whether it is full."""
+    """The next parcel, or None if nothing is new; the `sent` to pass once it has arrived; and whether it is full."""
     marks, room = dict(sent), _MOST_PARCEL_BYTES
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as parcel:

@@ -49,7 +49,7 @@ class Window(NamedTuple):
 
 
 class Event(NamedTuple):
-    """Something that the monitor saw: a `problem` with a source, or the trainer's `death`."""
+    """What the monitor saw: a `problem` with a source, a rank's `exit` (by pid), or the trainer's `death`."""
 
     time: float
     kind: str

@@ -14,12 +14,14 @@ import signal
 import sys
 import threading
 import time
+from collections import deque
+from functools import partial
 from typing import Any
 
 import psutil
 
 from envtrack import children
-from envtrack.guard import start_thread
+from envtrack.guard import Deadline, start_thread
 from envtrack.hardware.cgroups import Cgroup
 from envtrack.hardware.lifetime import Lifetime
 from envtrack.model.errors import Unknown
@@ -29,6 +31,7 @@ from envtrack.settings import Settings
 
 _SHORTEST_RECORDING_S = 0.04  # a few clock ticks, so that even the shortest run has a CPU figure
 _OOM_EVIDENCE_S = 30.0
+_OTHER_RANKS_WAIT_S = 1.0
 _RESCUE_TIMEOUT_S = 45.0
 
 
@@ -46,6 +49,8 @@ class _Monitor:
         self._orders_ended = threading.Event()
         start_thread("orders", self._read_orders)
         start_thread("trainer", lambda: self._watch(trainer))
+        self._exits: deque[tuple[int, float, int | None]] = deque()
+        self._rank_watchers = [start_thread("rank", partial(self._watch_rank, pid)) for pid in pids if len(pids) > 1]
         announce = (lambda name: self._say(calling=name)) if careful else (lambda name: None)
         self._sampler = Sampler(settings, pids, admits=lambda name: name not in banned, announce=announce)
 
@@ -55,7 +60,9 @@ class _Monitor:
 
     def _read_orders(self) -> None:
         for line in sys.stdin.buffer:
-            self._orders.put(json.loads(line))
+            self._orders.put(order := json.loads(line))
+            if order["order"] == "quit":
+                return  # Python cannot exit while a thread reads stdin
         self._orders_ended.set()
 
     def _watch(self, pid: int) -> None:
@@ -70,6 +77,14 @@ class _Monitor:
         self._orders_ended.wait(0.1)
         self._orders.put({"order": "died", "code": code})
 
+    def _watch_rank(self, pid: int) -> None:
+        """A launcher ends all ranks within a moment of the first, so only exact times tell which one that was."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            rank = Lifetime(pid)
+            while not rank.wait(3600):
+                continue
+            self._exits.append((pid, time.monotonic(), rank.exit_code()))
+
     def run(self) -> None:
         while True:
             try:
@@ -78,7 +93,7 @@ class _Monitor:
                 self._sample()
                 continue
             if order["order"] == "quit":
-                return
+                sys.exit()  # in good order, for the plugins' sake; the trainer kills us if that takes long
             if order["order"] == "died":
                 self._mourn(order["code"])
                 return
@@ -113,7 +128,10 @@ class _Monitor:
         self._problems += problems
         for problem in problems:
             self._say(problem=problem)
+        exits = [self._exits.popleft() for _ in range(len(self._exits))]
         for recording in self._recordings.values():
+            for pid, at, code in exits:
+                recording.note("exit", str(pid), "" if code is None else children.describe_exit(code), at)
             for problem in problems:
                 recording.note("problem", *problem)
             recording.add(samples, slack_s=0 if everything else self._interval_s / 2)
@@ -125,6 +143,9 @@ class _Monitor:
 
     def _mourn(self, code: int | None) -> None:
         """The trainer ended without closing. Keep its last seconds, say how it went, and have it all delivered."""
+        others = Deadline(_OTHER_RANKS_WAIT_S)
+        for watcher in self._rank_watchers:
+            watcher.join(others.left_s)
         self._sample(everything=True)
         how = "ended without closing, probably killed" if code is None else children.describe_exit(code)
         if time.monotonic() - self._oom_seen_at < _OOM_EVIDENCE_S and (code is None or code == -9):

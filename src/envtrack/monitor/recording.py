@@ -42,8 +42,9 @@ class Recording:
             self._append(self._fold.window(self._wall + now - self._monotonic, now - self._window_started_at))
         self._fold, self._window_started_at = Fold(), now
 
-    def note(self, kind: str, subject: str, text: str) -> None:
-        self._append(Event(self._wall + time.monotonic() - self._monotonic, kind, subject, text))
+    def note(self, kind: str, subject: str, text: str, at: float | None = None) -> None:
+        """`at` is a reading of the monotonic clock; by default, now."""
+        self._append(Event(self._wall + (at or time.monotonic()) - self._monotonic, kind, subject, text))
 
     def _append(self, record: Window | Event) -> None:
         try:

@@ -18,7 +18,7 @@ from envtrack.model.window import Fold, Increment, Reading, Stats
 from envtrack.settings import Settings
 
 MOST_METRICS = 2000
-_MOST_PROBLEMS = 100
+_MOST_PROBLEMS_A_SOURCE = 8
 _PATIENCE_S = 0.25  # after this, the other sources go on without a slow one
 _LOAD_PATIENCE_S = 1.0
 _STUCK_S = 3.0
@@ -53,7 +53,7 @@ class Sampler:
         admits: Callable[[str], bool] = lambda name: True,
         announce: Callable[[str | None], None] = lambda name: None,
     ) -> None:
-        """`admits` chooses sources by name. `announce` gets each source's name before it is called, and None once all have answered."""
+        """`admits` chooses sources by name. `announce` gets the name before each call, and None after a round."""
         self._interval_s = settings.interval
         self._admits_source = admits
         self._announce = announce
@@ -61,7 +61,7 @@ class Sampler:
         self._busy_since: dict[str, float] = {}
         self._samples: deque[Sample] = deque()
         self._problems: deque[Problem] = deque()
-        self._reported: set[Problem] = set()
+        self._reported: dict[str, set[str]] = {}
         self._names: set[str] = set()
         self._due_at = time.monotonic()
         for plugin in (plugins.HOST, plugins.GPU, *plugins.installed()):
@@ -182,12 +182,11 @@ class Sampler:
         return False
 
     def _report(self, source: str, text: str) -> None:
-        problem = Problem(source, text)
-        # A source whose error message differs each time must neither flood the run nor crowd out the others.
-        if problem not in self._reported and len(self._reported) < _MOST_PROBLEMS:
-            if sum(each.source == source for each in list(self._reported)) < 5:
-                self._reported.add(problem)
-                self._problems.append(problem)
+        # A source whose error message differs each time must not flood the run.
+        reported = self._reported.setdefault(source, set())
+        if text not in reported and len(reported) < _MOST_PROBLEMS_A_SOURCE:
+            reported.add(text)
+            self._problems.append(Problem(source, text))
 
 
 def fold_into(fold: Fold, samples: Iterable[Sample]) -> Fold:

@@ -12,9 +12,14 @@ _SUBDIR = re.compile(r"noarch|(linux|osx|win)-\w+")
 
 
 class CondaPackage(NamedTuple):
+    name: str
     version: str
     build: str
     record: str
+
+    def words(self, key_name: str) -> str:
+        """The channel and build, and conda's own name if the key has another: an export cannot guess it."""
+        return f"{self.channel()} {self.build}" + f" {self.name}" * (self.name != key_name)
 
     def channel(self) -> str:
         """Its bare name, the same through any mirror; `-` if unknown. It stands early in a record of megabytes."""
@@ -28,7 +33,7 @@ def packages_in(prefix: str) -> dict[str, CondaPackage]:
     for name in listing(f"{prefix}/conda-meta"):
         parts = name.removesuffix(".json").rsplit("-", 2)
         if name.endswith(".json") and len(parts) == 3:
-            packages[normalise(parts[0])] = CondaPackage(parts[1], parts[2], f"{prefix}/conda-meta/{name}")
+            packages[normalise(parts[0])] = CondaPackage(parts[0], parts[1], parts[2], f"{prefix}/conda-meta/{name}")
     return packages
 
 

@@ -53,8 +53,7 @@ def facts(installed: Installed, prefix: str, deadline: Deadline) -> dict[str, ob
         conda_name = conda.name_for(name, from_conda) if from_conda else None
         # Some conda packages keep the INSTALLER of the pip that built them.
         if conda_name and (installer in ("conda", "unknown") or _lists(from_conda[conda_name], distribution)):
-            package = from_conda[conda_name]
-            found[f"build.{name}"] = f"conda {package.channel()} {package.build}"
+            found[f"build.{name}"] = f"conda {from_conda[conda_name].words(name)}"
             native.pop(conda_name, None)
             continue
         origin, is_editable = ("", False) if installer == "conda" else _origin(distribution)
@@ -63,7 +62,7 @@ def facts(installed: Installed, prefix: str, deadline: Deadline) -> dict[str, ob
         else:
             found[f"build.{name}"] = f"{installer} {origin}".strip()
     for name, package in native.items():
-        found[f"conda.{name}"] = f"{package.version} {package.channel()} {package.build}"
+        found[f"conda.{name}"] = f"{package.version} {package.words(name)}"
     killed = Deadline(deadline.left_s + 0.6)
     found.update({key: task.outcome(killed) for key, task in editables.items()})
     found["tool.pip"] = found.get("pkg.pip")

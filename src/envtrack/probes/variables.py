@@ -14,14 +14,15 @@ from envtrack.model.errors import Unknown
 from envtrack.model.snapshot import Fact, Role
 
 STEERING_PREFIXES = (
-    "ACCELERATE_", "ATEN_", "CUBLAS", "CUDA_", "CUDNN_", "CUPY_", "DEEPSPEED_", "DNNL_", "FI_", "FSDP_", "GLOO_", "GOMP_",
-    "HF_", "HIP_", "HSA_", "JAX_", "KERAS_", "KMP_", "MALLOC_", "MIOPEN_", "MKL_", "NCCL_", "NUMEXPR_", "NVIDIA_",
-    "NVSHMEM_", "NVTE_", "OMP_", "ONEDNN_", "OPENBLAS_", "PL_", "PYTORCH_", "RCCL_", "ROCM_", "ROCR_", "TF_",
-    "TOKENIZERS_", "TORCH", "TRANSFORMERS_", "TRITON_", "UCX_", "VECLIB_", "VLLM_", "XLA_",
+    "ACCELERATE_", "ATEN_", "CUBLAS", "CUDA_", "CUDNN_", "CUPY_", "DEEPSPEED_", "DNNL_", "FI_", "FSDP_", "GLOO_",
+    "GOMP_", "HF_", "HIP_", "HSA_", "JAX_", "KERAS_", "KMP_", "MALLOC_", "MIOPEN_", "MKL_", "NCCL_", "NUMEXPR_",
+    "NVIDIA_", "NVSHMEM_", "NVTE_", "OMP_", "ONEDNN_", "OPENBLAS_", "PL_", "PYTORCH_", "RCCL_", "ROCM_", "ROCR_",
+    "TF_", "TOKENIZERS_", "TORCH", "TRANSFORMERS_", "TRITON_", "UCX_", "VECLIB_", "VLLM_", "XLA_",
 )  # fmt: skip
 STEERING_NAMES = (
     "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHASHSEED", "PYTHONMALLOC", "PYTHONOPTIMIZE", "PYTHONPATH", "PYTHON_GIL",
-    "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES", "OMPI_COMM_WORLD_SIZE",
+    "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES",
+    "OMPI_COMM_WORLD_SIZE",
 )  # fmt: skip
 # These differ from rank to rank, or from one start of the same job to the next.
 _PLACEMENT = re.compile(

@@ -37,7 +37,7 @@ def envtrack_sources(settings: Settings, pids: Sequence[int]) -> Iterator[Source
     tree = ProcessTree(pids)
     for gpu in gpus:
         load, health, name = Load(gpu), Health(gpu, tree), f"gpu_{gpu.ordinal}"
-        expected = {
+        expected: dict[str, Reader] = {
             "utilization": load.utilization,
             "memory": load.memory,
             "power": load.power,

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 from envtrack.hardware import nvml
+from envtrack.hardware.remembered import remembered
 from envtrack.model.errors import Unknown
 from envtrack.model.window import Increment
 from envtrack.sources.counters import MEGABYTE, Counters
@@ -44,7 +44,7 @@ class Health:
         self._tree = tree
         self._counters = Counters()
 
-    @cached_property
+    @remembered
     def _events(self) -> Any:
         events = nvml.query("EventSetCreate")
         self._gpu.ask("RegisterEvents", _XID_EVENTS, events)
@@ -92,7 +92,7 @@ class Health:
             readings |= self._counters.rate(f"{name}_megabytes_per_second", count, MEGABYTE / unit)
         return readings
 
-    @cached_property
+    @remembered
     def _gpm_samples(self) -> list[Any]:
         if self._gpu.is_mig or not nvml.query("GpmQueryDeviceSupport", self._gpu.board).isSupportedDevice:
             raise nvml.Unsupported("not supported")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from functools import cached_property
 
 from envtrack.hardware import nvml
+from envtrack.hardware.remembered import remembered
 from envtrack.model.window import Increment, Reading, Stats
 from envtrack.sources.counters import MEGABYTE, Counters
 
@@ -109,7 +109,7 @@ class Load:
     def sm_clock(self) -> dict[str, float]:
         return {"sm_clock_megahertz": self._gpu.ask("GetClockInfo", _SM_CLOCK)}
 
-    @cached_property
+    @remembered
     def _counts_throttling(self) -> bool:
         try:
             return nvml.driver_branch() >= _FIRST_DRIVER_WITH_THROTTLE_FIELDS and None not in self._gpu.fields(

@@ -184,8 +184,11 @@ class Courier:
                 failures = 0
             except Exception as error:  # noqa: BLE001 - a tracker may raise anything
                 failures += 1
-                message = f"{run.reference} cannot be written ({reason(error)}); the journal keeps the data for retries and `envtrack sync`"
-                warn_once(message, topic="delivery " + type(error).__name__)
+                cure = "the journal keeps the data, for retries and for `envtrack sync`"
+                warn_once(
+                    f"{run.reference} cannot be written ({reason(error)}); {cure}",
+                    topic="delivery " + type(error).__name__,
+                )
                 if ending and failures >= 2:
                     return
             self._pause(

@@ -30,7 +30,9 @@ _RECORDS_AT_ONCE = 100
 _PEERS_WAIT_S = 3.0
 _PREVIOUS_WAIT_S = 1.0
 _REVIEW_TIMEOUT_S = 600.0
-_NOTES_OF_ONE_ATTEMPT = {"ended": "running", "problems": "none", "stragglers": "none", "odd_nodes": "none"}
+_NOTES_OF_ONE_ATTEMPT = {"ended": "running"} | dict.fromkeys(
+    ("problems", "stragglers", "stopped_ranks", "odd_nodes"), "none"
+)
 
 
 def _snapshot_in(run: Run | None) -> Snapshot | None:
@@ -238,13 +240,22 @@ class Delivery:
             expected = world_size - 1 if self._cursor.rank == 0 else 0
             return len(others) >= expected and all(rank.ended for rank in others)
 
+        def node_is_recorded() -> bool:
+            node = self._cursor.node
+            return (
+                self._attempt.windows_file(node).exists()
+                and read_snapshot(self._attempt.snapshot_file(node)) is not None
+            )
+
         if self._cursor.role != "writer":
             deadline.wait_until(all_have_ended, poll_s=0.1)
+        if len(self._attempt.files("rank")) > 1:  # another rank may be the one that records the node
+            deadline.wait_until(node_is_recorded, poll_s=0.1)
 
     def _review(self, last: Deadline | None) -> None:
         """In a child process: reading a thousand ranks' steps on a thread would slow the training down."""
         attempt, cursor = self._attempt, self._cursor
-        if cursor.role != "lead" or not (attempt.files("steps") or len(attempt.files("snapshot")) > 1):
+        if cursor.role != "lead" or not (attempt.files("steps") or len(attempt.files("rank")) > 1):
             return
         try:
             timeout_s = last.left_s * 0.8 if last else _REVIEW_TIMEOUT_S

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol, runtime_checkable
 
 from envtrack.analysis.compare import Member
 from envtrack.backend import RunSummary
@@ -15,11 +14,6 @@ from envtrack.readers.references import find_run, load, local_path, name_of
 
 _NOTED_FACTS = {"git_commit": "git.commit", "git_dirty": "git.dirty", "host": "host.name"}
 _SWITCHES: dict[Scalar, Scalar] = {"true": True, "True": True, "false": False, "False": False}
-
-
-@runtime_checkable
-class _Described(Protocol):
-    def describe(self) -> RunSummary | None: ...
 
 
 def list_collection(name: str) -> Iterable[RunSummary]:
@@ -45,7 +39,7 @@ def named_members(references: Sequence[str]) -> Iterator[Member]:
     for reference in references:
         run = None if reference == "-" or local_path(reference) else find_run(reference)
         snapshot = load(run or reference)
-        summary = run.describe() if isinstance(run, _Described) else None
+        summary = run.describe() if run else None
         name = name_of(reference)
         short = re.sub(r"^.*[:/]([0-9a-f]{8})[0-9a-f]{24}\b.*", r"run \1", name) if run else name
         member = Member(run.reference if run else name, short, snapshot.taken_at, snapshot, _context(snapshot), {}, {})

@@ -31,10 +31,9 @@ _LAUNCHERS = (
     _Launcher("slurm", ("SLURM_PROCID",), ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"), ("SLURM_LOCALID",),
               ("SLURM_NTASKS_PER_NODE",), ("SLURM_NODEID",)),
 )  # fmt: skip
-_JOB_IDS = (
-    "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "PMIX_NAMESPACE",
-    "OMPI_MCA_ess_base_jobid", "RAY_JOB_ID",
-)  # fmt: skip
+_SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_CLUSTER_NAME")
+_MPI_JOB = ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid")
+_RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "RAY_JOB_ID")
 
 
 def _number(variables: Mapping[str, str], *names: str) -> int | None:
@@ -69,12 +68,8 @@ def detect(variables: Mapping[str, str] = os.environ) -> Rank:
         if rank is None or size is None or rank >= size:
             continue
         # A batch script has Slurm's variables too, but is one process.
-        if size == 1 or (
-            launcher.name == "slurm"
-            and "SLURM_JOB_ID" in variables
-            and "SLURM_STEP_ID" not in variables
-            and "SLURM_JOB_NODELIST" in variables
-        ):
+        in_batch_script = "SLURM_JOB_NODELIST" in variables and "SLURM_STEP_ID" not in variables
+        if size == 1 or (launcher.name == "slurm" and in_batch_script):
             break
         local_rank, node = _number(variables, *launcher.local_rank), _number(variables, *launcher.node)
         return Rank(
@@ -99,15 +94,22 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
+def _job_variables(world_size: int) -> tuple[str, ...]:
+    """A scheduler's own ids where it started the ranks, since scripts and trainers set MASTER_ADDR only later."""
+    variables = os.environ
+    if "TORCHELASTIC_RUN_ID" not in variables:
+        if _number(variables, "OMPI_COMM_WORLD_SIZE") == world_size and variables.keys() & _MPI_JOB:
+            return _MPI_JOB
+        if _number(variables, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS") == world_size and "SLURM_STEP_ID" in variables:
+            return _SLURM_STEP
+    return _RENDEZVOUS
+
+
 def job_key(rank: Rank) -> str:
     """The same on all ranks of a job, and different for any two jobs that run at the same time."""
-    variables = os.environ
-    ids = [variables.get(name) for name in _JOB_IDS]
-    if "TORCHELASTIC_RUN_ID" not in variables:  # torchrun's nodes may each be a step of their own
-        ids.append(variables.get("SLURM_STEP_ID"))
-    on_one_host = variables.get("MASTER_ADDR", "").startswith(("localhost", "127.", "::1")) or not any(ids)
-    host = socket.gethostname() if on_one_host else None
-    return f"{rank.launcher}-{_digest(ids, rank.world_size, host, None if any(ids) else os.getppid())}"
+    ids = {name: os.environ[name] for name in _job_variables(rank.world_size) if name in os.environ}
+    on_one_host = not ids or ids.get("MASTER_ADDR", "").startswith(("localhost", "127.", "::1"))
+    return "job-" + _digest(ids, rank.world_size, on_one_host and socket.gethostname(), not ids and os.getppid())
 
 
 def restarts() -> int:

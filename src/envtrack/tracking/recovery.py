@@ -81,10 +81,10 @@ def _complete(attempt: Attempt, cursor: Cursor, path: Path, ended: str, address:
     run = plugins.backend_named(cursor.reference.partition(":")[0]).reopen(cursor.reference, address)
     if run is None:
         raise EnvtrackError(f"{cursor.reference} cannot be opened")
-    died = cursor.ended is None or cursor.died
-    cursor.ended, cursor.died = ended, died
-    delivery = Delivery(attempt, run, cursor, path)
-    delivery.send_late(Deadline(_DELIVERY_TIMEOUT_S))
+    rank = read_rank(attempt.rank_file(cursor.rank))
+    cursor.died |= cursor.ended is None and not (rank and rank.ended)
+    cursor.ended = ended
+    Delivery(attempt, run, cursor, path).send_late(Deadline(_DELIVERY_TIMEOUT_S))
 
 
 def main(rescues: list[dict[str, Any]]) -> None:

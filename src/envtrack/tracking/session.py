@@ -183,7 +183,7 @@ class Session:
 
     def _dispatch(self) -> None:
         """Give each run its courier. A node that has no run, and no rank 0 on its disk, gets one that looks for it."""
-        wanted: dict[str | None, _Target | None] = dict(self._targets)
+        wanted: dict[str | None, _Target | None] = dict(self._targets.items())
         if self._node and self._rank.rank and not self._targets:
             wanted[None] = None
         for reference, target in wanted.items():
