@@ -58,6 +58,12 @@ def test_an_experiment_is_compared_page_by_page_with_one_download_an_environment
         in command("compare", "--experiment", "vision", "--metric", "images", code=2).output
     )
 
+    pair = json.loads(command("compare", runs[-1], runs[0], "--metric", "images_per_second", "--json").stdout)
+    assert [(each["runs"][0]["name"], each["metric"]["max"]) for each in pair["groups"]] == [
+        ("run-0", 500),
+        ("run-23", 401),
+    ]
+
     Path("freeze.txt").write_text("torch==2.4.0\n")
     named = json.loads(command("compare", runs[0], runs[-1], "freeze.txt", "--json").stdout)
     assert [each["value"] for each in named["facts"][0]["values"]] == ["2.5.1+cu124", "2.6.0+cu124", "2.4.0"]

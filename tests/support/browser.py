@@ -1,4 +1,4 @@
-"""The system's Chromium, driven by Playwright."""
+"""The system's Chromium, or else Playwright's own, driven by Playwright."""
 
 import contextlib
 import os
@@ -11,7 +11,6 @@ from playwright.sync_api import sync_playwright
 def chromium_page(width=1400, height=1000):
     names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
     executable = next(filter(None, map(shutil.which, names)), None)
-    assert executable, "install Chromium, or set CHROMIUM to its path"
     loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=executable, args=[loopback_only, "--disable-quic"])

@@ -90,13 +90,22 @@ def build_simulated_nvml(folder, *flags):
 
 
 @contextlib.contextmanager
-def mlflow_server(folder, store=None):
-    """A real `mlflow server` on loopback. Yields its URL."""
+def mlflow_server(folder):
+    """A real `mlflow server` on loopback. Yields its URL. The matrix sets SERVER_PROGRAM and SERVER_STORE."""
     import psutil
 
     url = f"http://127.0.0.1:{(port := free_port())}"
-    argv = [BIN / "mlflow", "server", "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    argv += ["--backend-store-uri", store or f"sqlite:///{folder}/server.db"]
+    argv = [
+        os.environ.get("SERVER_PROGRAM", BIN / "mlflow"),
+        "server",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    argv += ["--backend-store-uri", os.environ.get("SERVER_STORE", f"sqlite:///{folder}/server.db")]
     argv += ["--artifacts-destination", f"{folder}/artifacts"]
     variables = environment(**QUIET_TRACKERS, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", ENVTRACK_AUTO="off")
 

@@ -1,0 +1,66 @@
+"""Ranks that share a node, started by hand as Slurm would start them."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import psutil
+
+from support.processes import script, started, wait_for
+from support.runs import all_attempts, mlflow_runs, our_processes, windows
+
+
+@contextlib.contextmanager
+def ranks(source, visible, **variables):
+    path = script(source)
+    with contextlib.ExitStack() as stack:
+        job = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_NTASKS": len(visible), "SLURM_NODEID": 0, **variables}
+        yield [
+            stack.enter_context(
+                started(sys.executable, path, SLURM_PROCID=rank, SLURM_LOCALID=rank, CUDA_VISIBLE_DEVICES=own, **job)
+            )
+            for rank, own in enumerate(visible)
+        ]
+
+
+def test_one_monitor_covers_ranks_that_each_see_their_own_gpu(gpus, quick):
+    source = "import sys, envtrack; print(envtrack.attach().directory, flush=True); sys.stdin.read()"
+    with ranks(source, ["6", "2", "4"], SIMNVML_GPUS=8) as processes:
+        assert len({process.stdout.readline() for process in processes}) == 1
+        wait_for(lambda: any("gpu_2_temperature_celsius" in window.means for window in windows()))
+
+        def monitors():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                return [each for each in our_processes() if "envtrack.monitor.child" in each.cmdline()]
+
+        wait_for(lambda: len(monitors() or ()) == 1)
+        for process in processes:
+            process.stdin.close()
+        assert [process.wait(60) for process in processes] == [0, 0, 0]
+    (attempt,) = all_attempts()
+    (snapshot,) = attempt.snapshots().values()
+    index_of = {snapshot[f"gpu.{number}.uuid"]: snapshot[f"gpu.{number}.index"] for number in range(3)}
+    assert [index_of[rank.gpu] for rank in attempt.ranks()] == [6, 2, 4]
+    last = windows()[-1].means
+    assert [last[f"gpu_{number}_temperature_celsius"] - 40 for number in range(3)] == list(index_of.values())
+
+
+def test_ranks_that_all_hold_one_run_write_it_once(gpus, quick, server_store):
+    run_id = server_store.create_run(os.environ["MLFLOW_EXPERIMENT_ID"]).info.run_id
+    source = f"import time, envtrack\nwith envtrack.attach('mlflow:{run_id}'): time.sleep(1)"
+    with ranks(source, ["0,1", "0,1"]) as processes:
+        assert [process.wait(90) for process in processes] == [0, 0]
+    assert len(list(Path("journals").glob("*/*/run-*.json"))) == 1
+    steps = [each.step for each in server_store.get_metric_history(run_id, "system/system_memory_usage_megabytes")]
+    assert sorted(steps) == list(range(len(steps))) != []
+    assert mlflow_runs(server_store)[0].data.params["env.gpu.count"] == "2"
+
+
+def test_ranks_with_runs_of_their_own_each_get_the_node(gpus, server_store):
+    source = "import mlflow, envtrack\nwith mlflow.start_run() as run: envtrack.attach(run)"
+    with ranks(source, ["0,1", "0,1"]) as processes:
+        assert [process.wait(90) for process in processes] == [0, 0]
+    for run in (runs := mlflow_runs(server_store)):
+        assert (run.data.params["env.gpu.count"], run.data.metrics["system/gpu_1_temperature_celsius"]) == ("2", 41)
+    assert len(runs) == 2
