@@ -19,13 +19,14 @@ ALL = [
     "monitoring",
     "commands",
     "comparing/test_mlflow_runs.py",
-    "comparing/test_wandb_runs.py",
+    "comparing/test_wandb_stored.py",
 ]
 WITHOUT_TORCH = "not example and not notebook and not data_loader"
 
 
 def passes(version, packages, tests, select=WITHOUT_TORCH, **variables):
-    assert (base := shutil.which(f"python{version}")), f"put python{version} on PATH"
+    base = shutil.which(f"python{version}")
+    assert base, f"put python{version} on PATH"
     run(base, "-m", "venv", "--without-pip", "env")
     tools = ["pytest", "pytest-timeout", "hypothesis", "playwright"]
     python = Path("env/bin/python").absolute()
