@@ -7,6 +7,7 @@ from envtrack.analysis.stopped import find_stopped
 from envtrack.analysis.stragglers import find_stragglers
 from envtrack.model.rank import Rank
 from envtrack.model.steps import Progress, Stall
+from envtrack.model.window import Event
 from support.synthetic_jobs import Delay, job, table_of
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -119,6 +120,7 @@ def test_too_few_steps_are_no_proof_of_health():
 
 
 RUNNING, GLOO = (None, 100.0), "failed: RuntimeError"
+TERM, KILL = "killed by SIGTERM", "killed by SIGKILL"
 WAITING, BEHIND = Stall(50, 60.0, 3, "sync"), Stall(50, 60.0, 0, "data")
 
 
@@ -126,13 +128,14 @@ WAITING, BEHIND = Stall(50, 60.0, 3, "sync"), Stall(50, 60.0, 0, "data")
     ("endings", "stalls", "exits", "expected"),
     [
         ([("finished", 100), ("finished", 101), RUNNING], None, {}, []),
-        ([(GLOO, 101), ("failed: ValueError", 100), (None, 98)], None, {2: 101.1}, [(1, "failed")]),
-        ([(GLOO, 101), (None, 98), (None, 97)], None, {1: 100.5, 2: 100.6}, [(1, "killed")]),
-        ([(None, 98), (GLOO, 100), (None, 97)], None, {0: 100.5, 2: 100.5}, [(1, "failed")]),
-        ([RUNNING] * 3, None, {0: 101.0, 1: 101.001, 2: 101.003}, []),
+        ([(GLOO, 101), ("failed: ValueError", 100), (None, 98)], None, {2: (101.1, TERM)}, [(1, "failed")]),
+        ([(GLOO, 101), (None, 98), (None, 97)], None, {1: (101.1, KILL), 2: (101.11, TERM)}, [(1, "killed")]),
+        ([RUNNING] * 3, None, {0: (101.001, TERM), 1: (101, KILL), 2: (101.002, TERM)}, [(1, "killed")]),
+        ([(None, 98), (GLOO, 100), (None, 97)], None, {0: (100.2, TERM), 2: (100.2, TERM)}, [(1, "failed")]),
+        ([RUNNING] * 3, None, {rank: (101 + rank / 10, TERM) for rank in range(3)}, []),
         ([("failed: ValueError", 100 + each) for each in range(3)], None, {}, []),
         ([RUNNING, (None, 40), RUNNING], None, {}, [(1, "silent")]),
-        ([RUNNING] * 3, [WAITING, BEHIND, WAITING], {0: 101, 1: 102, 2: 103}, [(1, "held up")]),
+        ([RUNNING] * 3, [WAITING, BEHIND, WAITING], {rank: (101 + rank, KILL) for rank in range(3)}, [(1, "held up")]),
         ([RUNNING] * 3, [BEHIND] * 3, {}, []),
         ([RUNNING, ("finished", 40), RUNNING], [WAITING, None, WAITING], {}, [(1, "left early")]),
         ([RUNNING, ("finished", 90), ("finished", 90)], [BEHIND, None, None], {}, []),
@@ -141,7 +144,8 @@ WAITING, BEHIND = Stall(50, 60.0, 3, "sync"), Stall(50, 60.0, 0, "data")
 def test_the_rank_that_stopped_first_is_named_and_not_those_that_followed(endings, stalls, exits, expected):
     ranks = [Rank(rank, 3, ended=ended, seen_at=at) for rank, (ended, at) in enumerate(endings)]
     progress = {rank: Progress(50, 49, 40.0, stall) for rank, stall in enumerate(stalls or [None] * 3)}
-    assert [(each.rank, each.how) for each in find_stopped(ranks, progress, exits)] == expected
+    events = {rank: Event(at, "exit", "", how) for rank, (at, how) in exits.items()}
+    assert [(each.rank, each.how) for each in find_stopped(ranks, progress, events)] == expected
 
 
 @pytest.mark.parametrize(("age_s", "expected"), [(3600, [1]), (10 * 86400, [])])

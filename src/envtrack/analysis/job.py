@@ -53,10 +53,10 @@ def judge(attempt: Attempt, table: StepTable | None) -> Verdict:
     return verdict
 
 
-def _exits(ranks: Mapping[int, Rank], window_files: Mapping[str, Path]) -> dict[int, float]:
+def _exits(ranks: Mapping[int, Rank], window_files: Mapping[str, Path]) -> dict[int, Event]:
     by_process = {(rank.node, str(rank.pid)): number for number, rank in ranks.items()}
     return {
-        by_process[node, record.subject]: record.time
+        by_process[node, record.subject]: record
         for node, path in window_files.items()
         for record in last_records(path)
         if isinstance(record, Event) and record.kind == "exit" and (node, record.subject) in by_process

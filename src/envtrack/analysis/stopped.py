@@ -10,11 +10,14 @@ from typing import Literal, NamedTuple
 from envtrack.analysis.waiting import is_collective
 from envtrack.model.rank import Rank
 from envtrack.model.steps import Progress
+from envtrack.model.window import Event
 
 How = Literal["failed", "held up", "left early", "killed", "silent"]
 
 _SILENCE_ON_ONE_NODE_S = 20.0
-_AT_ONCE_S = 0.02
+_AT_ONCE_S = 0.25
+_NOTICING_S = 0.5
+_BY_THE_LAUNCHER = "killed by SIGTERM"
 _LOST_A_PEER = ("failed: RuntimeError", "failed: DistBackendError", "failed: DistNetworkError")
 _Found = dict[int, tuple[How, str]]
 
@@ -27,15 +30,15 @@ class Stopped(NamedTuple):
     detail: str
 
 
-def find_stopped(ranks: Sequence[Rank], progress: Mapping[int, Progress], exits: Mapping[int, float]) -> list[Stopped]:
-    """`exits` has the times at which a monitor saw ranks' processes end. Where all stopped alike, none is named."""
-    stops = {rank.rank: exits[rank.rank] for rank in ranks if rank.rank in exits and not rank.ended}
+def find_stopped(ranks: Sequence[Rank], progress: Mapping[int, Progress], exits: Mapping[int, Event]) -> list[Stopped]:
+    """`exits` has what a monitor saw of the end of ranks' processes. Where all stopped alike, none is named."""
+    stops = {rank.rank: exits[rank.rank].time for rank in ranks if rank.rank in exits and not rank.ended}
     stops |= {rank.rank: rank.seen_at or 0.0 for rank in ranks if (rank.ended or "").startswith("failed")}
     # The most telling sign comes first: a rank that hangs is killed in the end, together with all others.
     found = (
         _left_early(ranks, progress, stops)
         or _held_up(ranks, progress)
-        or _first_to_stop(ranks, stops)
+        or _first_to_stop(ranks, stops, exits)
         or _silent(ranks)
     )
     return [
@@ -81,25 +84,27 @@ def _place(phase: str | None) -> str:
     return {None: "outside any step", "step": "in a step"}.get(phase, f"in {phase}")
 
 
-def _first_to_stop(ranks: Sequence[Rank], stops: Mapping[int, float]) -> _Found:
+def _first_to_stop(ranks: Sequence[Rank], stops: Mapping[int, float], exits: Mapping[int, Event]) -> _Found:
     endings = {rank.rank: rank.ended for rank in ranks}
     if not stops or (len(set(endings.values())) == 1 and endings[ranks[0].rank] not in (None, *_LOST_A_PEER)):
         return {}
-    first, *later = sorted(stops, key=stops.__getitem__)
+    deaths = {rank: exits[rank].text for rank in stops if not endings[rank]}
+    # Peers may fail on a dead rank's closed connections before the monitor has seen it go.
+    only_peers_failed = all(endings[rank] in (None, *_LOST_A_PEER) for rank in stops)
+    unprompted = {rank for rank, how in deaths.items() if only_peers_failed and how not in ("", _BY_THE_LAUNCHER)}
+    first, *later = sorted(stops, key=lambda rank: stops[rank] - _NOTICING_S * (rank in unprompted))
     if ended := endings[first]:
         return {first: ("failed", ended + ", before any other rank" * bool(later))}
-    # A cancelled job loses all its ranks in one go. A killed rank or node goes alone, and the rest only afterwards.
-    nodes = {rank.rank: rank.node for rank in ranks}
+    # A cancelled job loses all its ranks in one go and in one way. A killed rank or node goes alone.
     killed = [first]
     for rank in later:
-        if endings[rank] or stops[rank] - stops[killed[-1]] > _AT_ONCE_S:
+        if deaths.get(rank) != deaths[first] or stops[rank] - stops[killed[-1]] > _AT_ONCE_S:
             break
         killed.append(rank)
-    if len({nodes[rank] for rank in killed}) > 1:
+    if len({rank.node for rank in ranks if rank.rank in killed}) > 1:
         return {}
-    return dict.fromkeys(
-        sorted(killed), ("killed", "was killed" + ", before the other ranks stopped" * (len(stops) > len(killed)))
-    )
+    how = deaths[first].replace("killed", "was killed") or "was killed"
+    return dict.fromkeys(sorted(killed), ("killed", how + " before the others stopped" * (len(stops) > len(killed))))
 
 
 def longest_silence_s(age_s: float) -> float:
