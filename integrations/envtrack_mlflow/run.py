@@ -29,6 +29,7 @@ class MlflowRun(envtrack.Run):
         self._id = run_id
         self._store = store
         self._seen_running = False
+        self._repository: Any = None
 
     def _fetch(self) -> Any:
         self._store.require()
@@ -152,25 +153,32 @@ class MlflowRun(envtrack.Run):
             for name, content in files.items():
                 parent, base = posixpath.split(name)
                 Path(folder, base).write_bytes(content)
-                self._store.client.log_artifact(self._id, str(Path(folder, base)), parent or None)
+                self._artifacts().log_artifact(str(Path(folder, base)), parent or None)
 
     def read_notes(self) -> Mapping[str, envtrack.Scalar]:
         return keys.notes_in(self._fetch().data.tags)
 
+    def _artifacts(self) -> Any:
+        if self._repository is None:
+            self._store.require()
+            try:
+                self._repository = self._store.artifacts(self._id)
+            except MlflowException:
+                self._fetch()  # says so plainly if there is no such run
+                raise
+        return self._repository
+
     def _list(self, folder: str) -> list[Any]:
-        self._store.require()
-        try:
-            return list(self._store.client.list_artifacts(self._id, folder or None))
-        except MlflowException:
-            self._fetch()  # says so plainly if there is no such run
-            raise
+        return list(self._artifacts().list_artifacts(folder or None))
 
     def read_file(self, name: str) -> bytes | None:
         # Stores differ in how they refuse a missing file, and some retry for minutes.
         if all(entry.path != name for entry in self._list(posixpath.dirname(name))):
             return None
         with tempfile.TemporaryDirectory(prefix="envtrack-") as folder:
-            self._store.download(self._id, name, path := Path(folder, "file"))
+            # Every artifact store implements this. The public `download_artifacts` draws a progress bar in the user's
+            # terminal, and works in an executor, which would keep Python from exiting while the server hangs.
+            self._artifacts()._download_file(name, str(path := Path(folder, "file")))
             return path.read_bytes()
 
     def list_files(self, folder: str) -> Iterator[str]:

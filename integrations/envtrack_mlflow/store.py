@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
-from functools import cached_property
 from typing import Any
 
 import envtrack
@@ -32,13 +32,14 @@ class Store:
         mlflow = _import_mlflow()
         if client is not None and not isinstance(client, mlflow.MlflowClient):
             raise TypeError(f"client must be an MlflowClient, not {type(client).__name__}")
-        self._given = client
+        self._client = client
         self.uri = _absolute(str(client.tracking_uri if client else uri or mlflow.get_tracking_uri()))
 
-    @cached_property
+    @property
     def client(self) -> Any:
         """Made on first use, and so not on the user's thread."""
-        return self._given or _import_mlflow().MlflowClient(self.uri)
+        self._client = self._client or _import_mlflow().MlflowClient(self.uri)
+        return self._client
 
     def require(self) -> None:
         """Before a read: MLflow would create an empty store where there is none."""
@@ -46,13 +47,16 @@ class Store:
         if self.uri.startswith("sqlite:///") and not os.path.exists(path):
             raise envtrack.EnvtrackError(f"there is no MLflow store at {path}; set MLFLOW_TRACKING_URI")
 
-    def download(self, run_id: str, name: str, path: os.PathLike[str]) -> None:
-        """Through the method that every artifact store implements.
+    def artifacts(self, run_id: str) -> Any:
+        """A run's artifact repository. MLflow 2 would look for a server's at the global URI, and not at this store."""
+        from mlflow.store.artifact.http_artifact_repo import HttpArtifactRepository
+        from mlflow.store.artifact.mlflow_artifacts_repo import MlflowArtifactsRepository
 
-        The public `download_artifacts` draws a progress bar in the user's terminal, and works in an executor, whose
-        threads would keep Python from exiting for as long as the server hangs.
-        """
-        self.client._tracking_client._get_artifact_repo(run_id)._download_file(name, os.fspath(path))
+        if "tracking_uri" not in inspect.signature(MlflowArtifactsRepository).parameters:
+            uri = self.client.get_run(run_id).info.artifact_uri
+            if uri.startswith("mlflow-artifacts:"):
+                return HttpArtifactRepository(MlflowArtifactsRepository.resolve_uri(uri, self.uri))
+        return self.client._tracking_client._get_artifact_repo(run_id)
 
     def current_experiment(self) -> str:
         """The one that MLflow's variables name, created if need be, or else the default."""

@@ -39,7 +39,8 @@ def ride_next_row(run: Any, values: Mapping[str, float]) -> None:
     The public `log(commit=False)` would leave them pending at the end, where they become a row of their own. That moves
     the last step, and a resumed run then loses the user's first row.
     """
-    _riders[id(run)] = values
+    if id(run) in _watchers:  # once the run has ended, another may get its id
+        _riders[id(run)] = values
 
 
 def watch(run: Any, on_end: Callable[[str], None]) -> None:

@@ -30,7 +30,7 @@ _HARMLESS_BEFORE = {
     "token": {"eos", "bos", "pad", "unk", "sep", "cls", "mask", "eot", "eod", "max", "min", "num", "per", "start",
               "end", "stop", "special", "image", "class", "next", "first", "last", "placeholder"},
     "key": {"sort", "label", "text", "image", "input", "output", "target", "metric", "column", "cache", "group",
-            "prompt", "index", "partition", "primary", "num", "rng", "prng", "monitor", "feature", "data"},
+            "prompt", "index", "partition", "num", "rng", "prng", "monitor", "feature"},
     "pass": {"forward", "backward", "single", "multi", "two", "first", "second", "low", "high", "band", "num", "per"},
 }  # fmt: skip
 _HARMLESS_LAST = frozenset({
@@ -56,8 +56,9 @@ class _Patterns:
         self.token_url = re.compile(r"(?<=://)(?!git@)[^\s/]{1,2048}@")
         self.bare_login = re.compile(r"(?<![^\s=,'\"])[\w.%-]{1,256}:(?!//)[^\s/]{1,512}@(?!sha256:)(?=[\w\[])")
         self.query = re.compile(r"(?<=://)([^\s?]{0,2048}\?)([^\s#'\"]+)")
+        self.conda_token = re.compile(r"(https?://[^\s/]{1,256}/t/)[\w-]{16,}")
         self.secret_path = re.compile(
-            r"(?<=/t/)[\w-]{16,}(?=/)|(?<=hooks\.slack\.com/services/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+"
+            r"(?<=hooks\.slack\.com/services/)[\w/-]+|(?<=/api/webhooks/)[\w/-]+"
             r"|(?<=api\.telegram\.org/bot)[\w:-]+|(?<=dl\.cloudsmith\.io/)(?!public/|basic/)\w+"
         )
         self.shape = re.compile(
@@ -126,7 +127,7 @@ class Redactor:
             known.update(re.findall(r"://[^\s/:@]{0,256}:([^\s/]{1,512})@", value))
         # A short or all-letter value such as `postgres` would also blank out innocent text, and so give itself away.
         distinctive = (value for value in known if len(value) >= (12 if value.isalpha() else 8))
-        self._known = sorted((value for value in distinctive if not os.path.isabs(value)), key=len, reverse=True)
+        self._known = sorted((value for value in distinctive if not os.path.exists(value)), key=len, reverse=True)
         own_home = os.path.expanduser("~").rstrip("/\\")
         homes = [r"/home/[\w.@-]+", r"/Users/[\w.@-]+", r"[A-Za-z]:\\Users\\[\w.@-]+"]
         own = [re.escape(own_home)] if own_home.strip("~") else []
@@ -143,6 +144,7 @@ class Redactor:
             for login in (patterns.password_url, patterns.token_url, patterns.bare_login):
                 text = login.sub(REDACTED + "@", text)
         if "://" in text:
+            text = patterns.conda_token.sub(rf"\1{REDACTED}", text)
             text = patterns.secret_path.sub(REDACTED, patterns.query.sub(_redact_query, text))
         text = patterns.scheme.sub(rf"\1{REDACTED}", patterns.shape.sub(REDACTED, text))
         return _redact_assignments(text)

@@ -70,6 +70,7 @@ def test_an_unescaped_password_leaves_a_url_whole(password):
         "max_split_size_mb:128,expandable_segments:True",
         "sk-learn author=me keyframes=3 monkey=patch",
         "/usr/home/page /rooted",
+        "file:///data/t/a-folder-with-a-long-name/x",
     ],
 )
 def test_harmless_look_alikes_survive(text):

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from support.processes import script, started, wait_for
+from support.processes import python, script, started, wait_for
 from support.runs import all_attempts, mlflow_runs, our_processes, windows
+from support.wandb_mock import wandb_mock
 
 
 @contextlib.contextmanager
@@ -64,3 +65,42 @@ def test_ranks_with_runs_of_their_own_each_get_the_node(gpus, server_store):
     for run in (runs := mlflow_runs(server_store)):
         assert (run.data.params["env.gpu.count"], run.data.metrics["system/gpu_1_temperature_celsius"]) == ("2", 41)
     assert len(runs) == 2
+
+
+def test_ranks_that_torch_spawns_join_once_their_process_group_exists():
+    source = """
+        import os, time, torch, envtrack
+
+        def train(rank):
+            tracking = envtrack.attach() if rank else None
+            torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            tracking = tracking or envtrack.attach()
+            while not tracking.directory.name.startswith("job-"): time.sleep(0.05)
+            torch.distributed.barrier()
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(train, nprocs=2)
+    """
+    python(source)
+    assert [(rank.rank, rank.world_size, rank.ended) for rank in all_attempts()[-1].ranks()] == [
+        (0, 2, "finished"),
+        (1, 2, "finished"),
+    ]
+
+
+def test_a_node_without_a_shared_folder_joins_a_wandb_run_by_reference(gpus):
+    lead = "import time, wandb, envtrack\nwith wandb.init(id='job', project='project'): envtrack.attach(); input()"
+    guest = "import envtrack\nwith envtrack.attach(): input()"
+    with wandb_mock() as mock:
+        job = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 1, "LOCAL_RANK": 0, "MASTER_PORT": 1, **mock.variables}
+        second = {"RANK": 1, "NODE_RANK": 1, "ENVTRACK_DIR": "elsewhere", "ENVTRACK_RUN": "wandb:team/project/job"}
+        with (
+            started(sys.executable, script(guest, "guest.py"), **job, **second, SIMNVML_DRIVER="550.54") as one,
+            started(
+                sys.executable, script(lead), **job, RANK=0, NODE_RANK=0, WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL=0.5
+            ) as zero,
+        ):
+            wait_for(lambda: "job" in mock.runs and any("/rank1-" in name for name in list(mock.runs["job"].files)))
+            one.communicate("\n", timeout=60)
+            zero.communicate("\n", timeout=60)
+    assert "550.54" in mock.runs["job"].summary["envtrack/odd_nodes"]

@@ -14,7 +14,7 @@ from support.sites import plugin
 
 pytestmark = pytest.mark.usefixtures("gpus", "quick")
 WAITING = """
-import signal, sys, mlflow, envtrack
+import sys, mlflow, envtrack
 with mlflow.start_run() as run:
     envtrack.attach(run, window=1000)
     sys.stdin.readline()
@@ -131,9 +131,7 @@ def test_out_of_memory_is_said_only_on_evidence(evidence):
 
 
 def test_ctrl_c_is_the_users_and_the_run_is_complete(sqlite_store):
-    with started(
-        sys.executable, script("import signal; signal.signal(2, signal.default_int_handler)" + WAITING)
-    ) as trainer:
+    with started(sys.executable, script(WAITING)) as trainer:
         wait_for(lambda: is_recording(sqlite_store))
         os.killpg(trainer.pid, signal.SIGINT)
         assert trainer.wait(60) == -signal.SIGINT
@@ -223,7 +221,7 @@ def test_training_on_a_thread_is_recorded_to_its_end():
 
 def test_a_busy_python_loop_does_not_starve_the_snapshot():
     result = tracked("while not run.facts: sum(range(1000))")
-    assert (result.facts["gpu.count"], "pkg.torch" in result.facts) == (2, True)
+    assert (result.facts["gpu.count"], "pkg.numpy" in result.facts) == (2, True)
 
 
 def test_a_folder_that_cannot_be_written_gives_way_to_a_spare(tmp_path):

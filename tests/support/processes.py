@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -58,8 +59,10 @@ def python(source, *arguments, **options):
 def started(*argv, **variables):
     """A running program with pipes for its streams. It is killed on the way out if it still runs."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    # A shell starts a background job, as the tests may be, with Ctrl-C ignored.
+    alone = {"start_new_session": True, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
     argv = [str(each) for each in argv]
-    with subprocess.Popen(argv, env=environment(**variables), text=True, start_new_session=True, **pipes) as process:
+    with subprocess.Popen(argv, env=environment(**variables), text=True, **alone, **pipes) as process:
         try:
             yield process
         finally:

@@ -217,3 +217,17 @@ def test_the_example():
     (tracked,) = offline_runs()
     assert is_complete(tracked)
     assert (len(tracked["history"]), tracked["summary"]["loss"] < 0.01) == (300, True)
+
+
+def test_looking_for_the_previous_run_asks_for_no_login(tmp_path):
+    source = """
+        import sys, time, wandb
+        with wandb.init(id=sys.argv[1], project="project", settings={"api_key": "0123456789" * 4}) as run:
+            while sys.argv[1] == "second" and "envtrack/changes" not in run.summary.keys(): time.sleep(0.1)
+    """
+    with wandb_mock() as mock:
+        variables = {**mock.variables, "WANDB_API_KEY": "", "HOME": tmp_path, "timeout": 60}
+        python(source, "first", SIMNVML_DRIVER="550.54", **variables)
+        done = python(source, "second", SIMNVML_DRIVER="570.86", **variables)
+    assert "550.54 → 570.86" in mock.runs["second"].summary["envtrack/changes"]
+    assert "wandb.Api" not in done.stderr

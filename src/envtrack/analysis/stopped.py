@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from envtrack.analysis.waiting import is_collective
-from envtrack.model.rank import Rank
+from envtrack.model.rank import Rank, report_period_s
 from envtrack.model.steps import Progress
 from envtrack.model.window import Event
 
@@ -108,8 +108,8 @@ def _first_to_stop(ranks: Sequence[Rank], stops: Mapping[int, float], exits: Map
 
 
 def longest_silence_s(age_s: float) -> float:
-    """How long a live node may go unheard. Through the tracker it reports each minute, or fiftieth of the job's age."""
-    return max(300.0, age_s / 20)
+    """How long a live node may go unheard."""
+    return 5 * report_period_s(age_s)
 
 
 def _silent(ranks: Sequence[Rank]) -> _Found:

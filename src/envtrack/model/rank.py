@@ -3,6 +3,11 @@
 from typing import NamedTuple
 
 
+def report_period_s(age_s: float) -> float:
+    """How often a job of this age is reviewed, and its nodes send their files to the tracker."""
+    return max(60.0, age_s / 50)
+
+
 class Rank(NamedTuple):
     """A process that runs alone is rank 0 of 1. The fields after `launcher` are filled in by the running process."""
 

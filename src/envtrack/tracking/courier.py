@@ -13,7 +13,7 @@ from envtrack.guard import Deadline, reason, start_thread
 from envtrack.journal.cursor import Cursor, CursorLock, Role, cursor_file, cursor_files
 from envtrack.journal.layout import Attempt
 from envtrack.log import warn_once
-from envtrack.model.rank import Rank
+from envtrack.model.rank import Rank, report_period_s
 from envtrack.model.snapshot import Snapshot
 from envtrack.redaction import redact
 from envtrack.settings import Settings
@@ -158,7 +158,7 @@ class Courier:
         beacon_due, end_poll_due, whole_job_due = (
             Deadline(0),
             Deadline(_END_POLL_S),
-            Deadline(0 if cursor.role == "guest" else 60),
+            Deadline(0 if cursor.role == "guest" else report_period_s(0)),
         )
         while not cursor.done:
             job, ending, age_s = self._job(), self._ending, time.monotonic() - began
@@ -176,7 +176,7 @@ class Courier:
                     return
                 delivery.send(whole_job=not whole_job_due.left_s)
                 if not whole_job_due.left_s:
-                    whole_job_due = Deadline(max(60, age_s / 50))
+                    whole_job_due = Deadline(report_period_s(age_s))
                 if not end_poll_due.left_s and cursor.role != "guest":
                     end_poll_due = Deadline(_END_POLL_S)
                     if run.has_ended():

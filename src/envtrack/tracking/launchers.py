@@ -7,7 +7,7 @@ import re
 import socket
 import sys
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from envtrack.model.rank import Rank
 
@@ -40,14 +40,13 @@ def _number(variables: Mapping[str, str], *names: str) -> int | None:
     return next((int(text) for name in names if re.fullmatch(r"[0-9]{1,9}", text := variables.get(name, ""))), None)
 
 
-def _lightning_rank(variables: Mapping[str, str]) -> int | None:
-    """Lightning's own launcher sets no RANK. Beyond node 0 only the process group knows it."""
-    local_rank, node = _number(variables, "LOCAL_RANK"), _number(variables, "NODE_RANK", "GROUP_RANK")
-    if local_rank is None or not node:
-        return local_rank
-    distributed = sys.modules.get("torch.distributed")
-    is_initialized = getattr(distributed, "is_initialized", lambda: False)
-    return int(distributed.get_rank()) if distributed and is_initialized() else None
+def _process_group() -> tuple[int, int] | None:
+    """The rank and size that torch.distributed has, if the program has set it up."""
+    distributed: Any = sys.modules.get("torch.distributed")
+    try:
+        return (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else None
+    except (AttributeError, RuntimeError, ValueError):  # not imported, or being set up or torn down on another thread
+        return None
 
 
 def _refined_name(variables: Mapping[str, str]) -> str:
@@ -59,12 +58,21 @@ def _refined_name(variables: Mapping[str, str]) -> str:
 
 
 def detect(variables: Mapping[str, str] = os.environ) -> Rank:
-    """Rank 0 of 1 unless a launcher says that there are several."""
+    """Rank 0 of 1, unless a launcher or torch's process group says that there are several."""
+    launched, group = _from_launcher(variables), _process_group()
+    if group is None or group[1] <= launched.world_size:
+        return launched
+    # torch.multiprocessing.spawn sets no variables, and Lightning's own launcher no RANK.
+    local_rank, node = _number(variables, "LOCAL_RANK"), _number(variables, "NODE_RANK", "SLURM_NODEID")
+    return Rank(*group, group[0] if local_rank is None else local_rank, None, _node_name(node), "torch")
+
+
+def _from_launcher(variables: Mapping[str, str]) -> Rank:
     for launcher in _LAUNCHERS:
         rank, size = _number(variables, *launcher.rank), _number(variables, *launcher.world_size)
         is_torch = launcher.name == "torch"
-        if is_torch and size and rank is None:
-            rank = _lightning_rank(variables)
+        if is_torch and rank is None and not _number(variables, *launcher.node):
+            rank = _number(variables, "LOCAL_RANK")  # Lightning's own launcher, on node 0
         if rank is None or size is None or rank >= size:
             continue
         # A batch script has Slurm's variables too, but is one process.
@@ -77,15 +85,15 @@ def detect(variables: Mapping[str, str] = os.environ) -> Rank:
             size,
             rank if local_rank is None else local_rank,
             _number(variables, *launcher.local_size),
-            _file_name(socket.gethostname()) if node is None else str(node),
+            _node_name(node),
             _refined_name(variables) if is_torch else launcher.name,
         )
     return Rank()
 
 
-def _file_name(host: str) -> str:
-    """A node's name is part of file names."""
-    return re.sub(r"[^A-Za-z0-9_.-]", "_", host)
+def _node_name(number: int | None) -> str:
+    """It becomes part of file names."""
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", socket.gethostname()) if number is None else str(number)
 
 
 def _digest(*parts: object) -> str:

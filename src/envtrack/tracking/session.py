@@ -120,7 +120,7 @@ class Session:
 
     def _tick(self, *, ending: bool = False) -> None:
         try:
-            if self._key is None and self._program is None and (rank := launchers.detect()).world_size > 1:
+            if self._program is None and (rank := launchers.detect()).world_size > self._rank.world_size:
                 self._move(rank)
             if line := self._steps.drain():
                 self._steps_log.append(line)
@@ -133,7 +133,7 @@ class Session:
         self._dispatch()
 
     def _move(self, rank: Rank) -> None:
-        """Lightning's launcher makes a lone process rank 0 of a job only when training begins."""
+        """Under Lightning's launcher, or one that sets no variables, a process learns its rank only later."""
         for courier in self._couriers.values():
             courier.abandon()
         if self._node:
