@@ -1,0 +1,46 @@
+"""What a release stored opens whole in every later one. The numbered folders are samples, and are never edited."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import envtrack
+from envtrack.journal import parcels
+from envtrack.testing import MemoryBackend, MemoryRun
+from envtrack.tracking import recovery
+from support.processes import envtrack as command
+from support.processes import envtrack_json
+
+FIRST = Path(__file__).parent / "1"
+
+
+@pytest.mark.parametrize("through_a_tracker", [False, True])
+def test_format_1_opens(through_a_tracker):
+    if through_a_tracker:
+        parcels.unpack((FIRST / "parcel.zip").read_bytes(), Path("journal/attempt-0"))
+    else:
+        shutil.copytree(FIRST / "journal", "journal")
+    stored = json.loads(Path("journal/attempt-0/snapshot-0.json").read_text())
+    assert envtrack.load("journal").to_dict() == stored
+    assert [rank["rank"] for rank in envtrack_json("ranks", "journal")["ranks"]] == [0]
+    assert len(command("ranks", "journal", "--csv", "-").stdout.splitlines()) == 4
+
+
+def test_format_1_is_delivered_from_where_its_cursor_stopped(monkeypatch):
+    monkeypatch.setitem(MemoryRun.by_reference, "memory:1", run := MemoryRun())
+    monkeypatch.setattr("envtrack.plugins.backend_named", lambda name: MemoryBackend())
+    (cursor,) = recovery.undelivered([Path(shutil.copytree(FIRST / "journal", "journal"))])
+    assert recovery.deliver(cursor).status == "delivered"
+    assert (run.points[0].step, run.points[0].values["gpu_0_energy_joules"]) == (1, 2500)
+    assert (run.summary["gpu_utilization_mean_percentage"], run.summary["gpu_utilization_peak_percentage"]) == (50, 90)
+    assert (run.notes["ended"], run.notes["problems"]) == ("killed by SIGKILL", "gpu_0: Xid 63")
+
+
+def test_a_newer_format_is_refused_with_the_cure():
+    shutil.copytree(FIRST / "journal", "journal")
+    for path in Path("journal/attempt-0").glob("r*.json"):
+        path.write_text(path.read_text().replace('"format": 1', '"format": 2'))
+    assert "upgrade" in command("ranks", "journal", code=2).stderr
+    assert "upgrade" in command("sync", "journal", code=2).stdout
