@@ -8,7 +8,7 @@ import numbers
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -25,6 +25,7 @@ from envtrack.settings import Settings, resolve
 MOST_FACTS = 100_000
 MOST_VALUE_CHARACTERS = 32_000
 MOST_NESTING = 16
+_HEAD_START_S = 0.1
 
 T = TypeVar("T")
 Outcome = Mapping[str, object] | Unknown
@@ -35,7 +36,9 @@ def snapshot(**settings: Any) -> Snapshot:
 
     What cannot be learned within `probe_timeout` seconds is absent, with its reason under `problems`.
     """
-    return collect([plugins.ENVIRONMENT, plugins.PROCESS, *plugins.installed()], resolve(settings), this_program())
+    return collect(
+        [plugins.ENVIRONMENT, plugins.PROCESS, plugins.DRIVER, *plugins.installed()], resolve(settings), this_program()
+    )
 
 
 def this_program() -> Subject:
@@ -46,7 +49,7 @@ def this_program() -> Subject:
     return Subject(() if is_our_command else list(sys.argv), interpreter.describe())
 
 
-def collect(sources: Iterable[EntryPoint], settings: Settings, subject: Subject, live: bool | None = None) -> Snapshot:
+def collect(sources: Sequence[EntryPoint], settings: Settings, subject: Subject, live: bool | None = None) -> Snapshot:
     """Run the probes of some plugins in this process: all of them, or only those that are, or are not, `live`."""
     deadline = Deadline(settings.probe_timeout)
 
@@ -55,10 +58,14 @@ def collect(sources: Iterable[EntryPoint], settings: Settings, subject: Subject,
         chosen = (probe for probe in probes if live in (None, probe.live))
         return [(probe, _Call(f"{plugin.target} {probe.name}", partial(_run, probe))) for probe in chosen]
 
-    starting = [(plugin, _Call(plugin.target, partial(start_probes, plugin))) for plugin in sources]
+    calls = {}
+    # In turn and the slowest first, so that its child process is at work while the others are imported.
+    for plugin in sorted(sources, key=lambda each: each != plugins.DRIVER):
+        calls[plugin] = _Call(plugin.target, partial(start_probes, plugin))
+        calls[plugin].wait(_HEAD_START_S)
     builder = _Builder(subject)
-    for plugin, call in starting:
-        started = call.outcome(deadline)
+    for plugin in sources:
+        started = calls[plugin].outcome(deadline)
         if isinstance(started, Unknown):
             builder.note(f"plugin {plugin.name}", str(started))
             continue
@@ -76,6 +83,10 @@ class _Call(Generic[T]):
         self._name = name
         still_hangs = name in self._late and not self._late[name].wait(0)
         self._task = None if still_hangs else Task("probe", call)
+
+    def wait(self, timeout_s: float) -> None:
+        if self._task:
+            self._task.wait(timeout_s)
 
     def outcome(self, deadline: Deadline) -> T | Unknown:
         if self._task is None:
@@ -107,7 +118,7 @@ def merge(first: Snapshot, *others: Snapshot) -> Snapshot:
 
 def main(settings: dict[str, Any], subject: list[Any]) -> None:
     """As a child process: print the facts of the machine and its packages as one last line of JSON."""
-    taken = collect([plugins.ENVIRONMENT], Settings(**settings), Subject(*subject))
+    taken = collect([plugins.ENVIRONMENT, plugins.DRIVER], Settings(**settings), Subject(*subject))
     sys.stdout.write("\n" + json.dumps(taken.to_dict()))
 
 

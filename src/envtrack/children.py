@@ -15,8 +15,9 @@ from envtrack.forks import forks_delayed
 from envtrack.model.errors import Unknown
 
 # The working directory leaves the path, or a user's `random.py` would shadow the standard library's.
-# `os._exit` ends a child even if one of its threads is stuck in the driver.
-_BOOT = """import os, sys
+# Imports leave no garbage, so collecting during them only costs time. `os._exit` ends a child whose thread is stuck.
+_BOOT = """import gc, os, sys
+gc.set_threshold(50_000)
 sys.path[:] = [p for p in sys.path if p] + [p for p in sys.argv[2].split(os.pathsep) if p not in sys.path]
 import json
 __import__(sys.argv[1], fromlist=['main']).main(**json.loads(sys.stdin.buffer.readline()))
@@ -24,12 +25,12 @@ sys.stdout.flush()
 os._exit(0)"""
 
 
-def python_command(module: str) -> list[str]:
+def python_command(module: str, *options: str) -> list[str]:
     """A command that calls `module.main` with the keyword arguments that it reads as one JSON line from stdin."""
     if getattr(sys, "frozen", False) or not sys.executable:
         raise Unknown("this program has no Python interpreter to start a helper with")
     path = (entry for entry in sys.path if isinstance(entry, str) and entry)
-    return [sys.executable, "-c", _BOOT, module, os.pathsep.join(path)]
+    return [sys.executable, *options, "-c", _BOOT, module, os.pathsep.join(path)]
 
 
 def json_line(data: object) -> bytes:

@@ -15,6 +15,7 @@ from envtrack.model.errors import EnvtrackError, Unknown
 if TYPE_CHECKING:
     from envtrack.backend import Backend, Run
 
+DRIVER = EntryPoint("driver", "envtrack.probes.gpu")
 ENVIRONMENT = EntryPoint("environment", "envtrack.probes.environment_plugin")
 PROCESS = EntryPoint("process", "envtrack.probes.process_plugin")
 HOST = EntryPoint("host", "envtrack.sources.host")

@@ -31,6 +31,11 @@ class Settings(NamedTuple):
     close_timeout: float = 6.0
     keep_days: float = 14.0
 
+    @property
+    def program_timeout(self) -> float:
+        """A late program is killed before its probe's deadline, so that the probe's other facts survive."""
+        return self.probe_timeout * 0.75
+
 
 def _number(least: float, most: float) -> Callable[[Any], float]:
     def parse(value: Any) -> float:

@@ -5,25 +5,26 @@ from __future__ import annotations
 import click
 
 from envtrack.cli.output import json_option, print_json, say
+from envtrack.cli.snapshot import snapshot_of
 from envtrack.model.errors import EnvtrackError
-from envtrack.readers.references import load, name_of
+from envtrack.readers.references import name_of
 from envtrack.render.requirements import conda_text, pin, requirements_text
 from envtrack.render.table import printable
 
 
 @click.command("export")
-@click.argument("reference", metavar="REF")
+@click.argument("reference", metavar="[REF]", required=False)
 @click.option("--format", "form", type=click.Choice(["pip", "conda"]), default="pip", help="Default: pip.")
 @json_option
-def command(reference: str, form: str, as_json: bool) -> None:
-    """Print pinned requirements, or a conda file, that rebuild an environment.
+def command(reference: str | None, form: str, as_json: bool) -> None:
+    """Print pinned requirements, or a conda file, that rebuild this environment or REF's.
 
     What cannot be pinned is said on standard error, and in the file's comments.
     """
-    snapshot = load(reference)
+    snapshot = snapshot_of(reference)
     pins = pin(snapshot, conda=form == "conda")
     if not any(key.startswith(("pkg.", "build.", "conda.")) for key in snapshot):
-        raise EnvtrackError(f"{name_of(reference)} records no packages")
+        raise EnvtrackError(f"{name_of(reference) if reference else 'this environment'} records no packages")
     if as_json:
         print_json(pins._asdict())
         return

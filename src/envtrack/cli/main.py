@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -61,4 +63,7 @@ def main(default: str | None = None) -> None:
         arguments.insert(0, default)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    # Collecting garbage among modules as they are imported, and again at exit, takes a tenth of a short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     cli.main(arguments, prog_name="envtrack")

@@ -27,7 +27,7 @@ def command(as_json: bool) -> None:
         "sources": {"settings": settings, "pids": [os.getpid()]},
         "backends": {},
     }
-    found = [plugins.ENVIRONMENT, plugins.PROCESS, plugins.HOST, plugins.GPU, *plugins.installed()]
+    found = [plugins.DRIVER, plugins.ENVIRONMENT, plugins.PROCESS, plugins.HOST, plugins.GPU, *plugins.installed()]
     tasks = [{hook: Task(hook, partial(plugins.call, each, hook, **hooks[hook])) for hook in hooks} for each in found]
     deadline = Deadline(plugins.LOAD_TIMEOUT_S)
     listed = []

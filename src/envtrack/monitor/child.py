@@ -7,6 +7,7 @@ Answers: `done` with an order's ticket, `problem`, and after a crash `calling`, 
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -167,4 +168,5 @@ def main(trainer: int, settings: dict[str, Any], pids: list[int], banned: list[s
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a driver's crash must not drop a core file among the user's
+    gc.set_threshold(700)  # the usual, which the start-up had raised
     _Monitor(trainer, Settings(**settings), pids, banned, careful).run()

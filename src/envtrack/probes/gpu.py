@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from functools import partial
 
 from envtrack import children
 from envtrack.guard import Deadline
+from envtrack.hookspecs import Probe, hookimpl
 from envtrack.model.errors import Unknown
+from envtrack.settings import Settings
+
+
+@hookimpl
+def envtrack_probes(settings: Settings) -> Iterator[Probe]:
+    yield Probe("gpu", partial(facts, settings.gpus, Deadline(settings.program_timeout)), complete=("gpu",))
 
 
 def facts(selection: str, deadline: Deadline) -> dict[str, object]:
     found: dict[str, object] = {}
     first = 0
+    command = children.python_command("envtrack.hardware.gpu_facts", "-S")  # it gets our path, and needs no .pth
     while True:
         request = children.json_line({"selection": selection, "first": first})
-        code, printed = children.run(
-            children.python_command("envtrack.hardware.gpu_facts"), deadline.left_s, stdin=request
-        )
+        code, printed = children.run(command, deadline.left_s, stdin=request)
         asking = None
         for line in printed.splitlines():
             message = json.loads(line) if line.startswith(b'{"') and line.endswith(b"}") else {}

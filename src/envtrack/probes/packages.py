@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 from functools import partial
-from urllib.parse import unquote, urlsplit
 
 from envtrack.guard import Deadline, Task
 from envtrack.installed import read_head
@@ -24,6 +23,8 @@ def _origin(distribution: Distribution) -> tuple[str, bool]:
         record = json.loads(read_head(f"{distribution.metadata}/direct_url.json") or "{}")
         url = str(record.get("url", ""))
         if record.get("dir_info", {}).get("editable"):
+            from urllib.parse import unquote, urlsplit
+
             return unquote(urlsplit(url).path).removeprefix("/" * (os.name == "nt")), True
         if vcs := record.get("vcs_info"):
             url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"

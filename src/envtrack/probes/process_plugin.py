@@ -17,7 +17,7 @@ from envtrack.settings import Settings
 
 @hookimpl
 def envtrack_probes(settings: Settings, subject: Subject) -> Iterator[Probe]:
-    yield Probe("git", partial(git.facts, _code_folders(subject), Deadline(settings.probe_timeout * 0.75)))
+    yield Probe("git", partial(git.facts, _code_folders(subject), Deadline(settings.program_timeout)))
     yield Probe("process", partial(_process, subject))
     yield Probe("variables", partial(variables.facts, settings.variables), live=True, complete=("var",))
     yield Probe("nccl_conf", variables.nccl_files, complete=("nccl_conf",))
