@@ -1,4 +1,7 @@
-"""Monitors side by side, all sampling once a second: CPU of all their processes, with delivery, and memory."""
+"""Monitors side by side, all sampling once a second: CPU of all their processes, with delivery, and memory.
+
+MLflow's server is not counted for either side. W&B runs offline, less what it takes with its own monitor off.
+"""
 
 import contextlib
 import os
@@ -10,12 +13,15 @@ from pathlib import Path
 import psutil
 
 from harness import ENVTRACK, Row
-from support.processes import build_simulated_nvml, environment, run
+from support.processes import build_simulated_nvml, environment, mlflow_server, run
 
-WARM_UP_S, SPAN_S = 35, 60
+WARM_UP_S, SPAN_S = 45, 120
 MLFLOW = "import mlflow; mlflow.set_system_metrics_sampling_interval(1); "
+SQLITE = "import mlflow, os; mlflow.set_tracking_uri(f'sqlite:///{os.getpid()}.db'); "
 PROGRAMS = {
     "ours in MLflow": "import mlflow, envtrack; envtrack.attach(mlflow.start_run())",
+    "ours in sqlite": SQLITE + "import envtrack; envtrack.attach(mlflow.start_run())",
+    "MLflow's in sqlite": SQLITE + MLFLOW + "mlflow.start_run(log_system_metrics=True)",
     "ours in W&B": "import wandb, envtrack; envtrack.attach(wandb.init(settings={'x_disable_stats': True}))",
     "MLflow's": MLFLOW + "mlflow.start_run(log_system_metrics=True)",
     "MLflow's, sending every tenth": MLFLOW + "mlflow.set_system_metrics_samples_before_logging(10); "
@@ -40,8 +46,8 @@ def _side_by_side(commands, variables):
     """Milliseconds of CPU a second, and megabytes of background processes, for each command."""
     processes = {}
     try:
-        for number, (name, argv) in enumerate(commands.items()):
-            own = environment(ENVTRACK_AUTO="off", MLFLOW_TRACKING_URI=f"sqlite:///{number}.db", **variables)
+        for name, argv in commands.items():
+            own = environment(ENVTRACK_AUTO="off", **variables)
             processes[name] = psutil.Popen(argv, env=own, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         time.sleep(WARM_UP_S)
         before = {name: _cpu_s(process) for name, process in processes.items()}
@@ -61,13 +67,19 @@ def _side_by_side(commands, variables):
 
 def measure():
     library = build_simulated_nvml(Path("nvml").absolute())
+    with mlflow_server(Path.cwd()) as url:
+        yield from _monitors({"LD_LIBRARY_PATH": library, "MLFLOW_TRACKING_URI": url, "TERM": "xterm"})
+    yield from _commands(library)
+
+
+def _monitors(variables):
     commands = {
         name: [sys.executable, "-c", source + "; import time; time.sleep(1000)"] for name, source in PROGRAMS.items()
     }
     commands |= {"watch": [*ENVTRACK, "watch", "-f"], "dstat -a": ["dstat", "-a"]}
     commands["nvitop"] = ["script", "-qc", f"{Path(sys.executable).with_name('nvitop')} --interval 1", os.devnull]
     for count in (1, 8):
-        cpu, memory = _side_by_side(commands, {"LD_LIBRARY_PATH": library, "SIMNVML_GPUS": count, "TERM": "xterm"})
+        cpu, memory = _side_by_side(commands, {**variables, "SIMNVML_GPUS": count})
         idle, gpus = cpu["W&B without a monitor"], f"{count} GPU{'s' * (count > 1)}"
         cpu["W&B's"] -= idle
         for ours, cost in (("MLflow", cpu["ours in MLflow"]), ("W&B", cpu["ours in W&B"] - idle)):
@@ -75,10 +87,11 @@ def measure():
                 yield Row(f"Monitor CPU into {ours}, {gpus}", cost, cpu[peer], "ms/s", peer, 2)
         for peer in ("MLflow's, sending every tenth", "nvitop's collector"):
             yield Row(f"Monitor CPU into MLflow, {gpus}", cpu["ours in MLflow"], cpu[peer], "ms/s", peer)
+        sqlite = cpu["ours in sqlite"], cpu["MLflow's in sqlite"]
+        yield Row(f"Monitor CPU into sqlite, {gpus}", *sqlite, "ms/s", "MLflow's, into sqlite", 2)
         yield Row(f"Monitor memory, {gpus}", memory["ours in MLflow"], memory["W&B's"], "MB", "W&B's processes", 2)
         yield Row(f"`envtrack watch -f` CPU, {gpus}", cpu["watch"], cpu["dstat -a"], "ms/s", "dstat -a, no GPUs", 1)
         yield Row(f"`envtrack watch -f` CPU, {gpus}", cpu["watch"], cpu["nvitop"], "ms/s", "nvitop")
-    yield from _commands(library)
 
 
 def _commands(library):

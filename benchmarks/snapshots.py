@@ -63,7 +63,9 @@ def measure():
     yield Row("The same snapshot with 2,000 more packages", large * 1e3, freeze * 1e3, "ms", "pip freeze")
 
     for name, opening in OPENINGS.items():
-        blocked = [float(run(*PYTHON, f"{opening}; {ATTACH}", ENVTRACK_AUTO="off", **gpus).stdout.split()[0]) for _ in range(7)]
+        blocked = [
+            float(run(*PYTHON, f"{opening}; {ATTACH}", ENVTRACK_AUTO="off", **gpus).stdout.split()[0]) for _ in range(7)
+        ]
         yield Row(
             f"Blocked by `import envtrack` and `attach`, {name}",
             statistics.median(blocked) * 1e3,

@@ -20,6 +20,7 @@ ENVIRONMENT = EntryPoint("environment", "envtrack.probes.environment_plugin")
 PROCESS = EntryPoint("process", "envtrack.probes.process_plugin")
 HOST = EntryPoint("host", "envtrack.sources.host")
 GPU = EntryPoint("gpu", "envtrack.sources.gpu")
+GPU_UTILIZATION = EntryPoint("gpu", "envtrack.sources.gpu_utilization")
 LOAD_TIMEOUT_S = 4.0
 
 

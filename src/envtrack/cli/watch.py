@@ -13,12 +13,14 @@ from collections.abc import Iterator
 
 import click
 
+from envtrack import plugins
 from envtrack.cli.output import say
 from envtrack.model.window import Fold
 from envtrack.monitor.sampler import Sampler, fold_into
 from envtrack.render import watch
 from envtrack.settings import resolve
 
+_NOT_IN_THE_TABLE = ("cpu", "memory", "disk", "cgroup")
 _LONGEST_INTERVAL_S = 5.0  # the driver's buffer of utilization samples holds about twelve seconds
 
 
@@ -27,10 +29,16 @@ def _sleep(seconds: float) -> bool:
     return False
 
 
-def _rows(delay: float) -> Iterator[dict[str, float]]:
+def _rows(delay: float, *, everything: bool) -> Iterator[dict[str, float]]:
     samples_a_row = -int(-delay // _LONGEST_INTERVAL_S)
     settings = resolve({"interval": delay / samples_a_row, "window": delay / samples_a_row})
-    sampler = Sampler(settings._replace(metrics=(*settings.metrics, "system")), ())
+    built_in = (plugins.HOST, plugins.GPU if everything else plugins.GPU_UTILIZATION)
+    sampler = Sampler(
+        settings._replace(metrics=(*settings.metrics, "system")),
+        (),
+        built_in=built_in,
+        admits=lambda name: everything or name not in _NOT_IN_THE_TABLE,
+    )
     batches = sampler.every_interval(_sleep)
     while True:
         fold = Fold()
@@ -83,7 +91,7 @@ def command(delay: float, count: int | None, full: bool, as_csv: bool, as_json: 
     """
     if as_csv and as_json:
         raise click.UsageError("choose one of --csv and --json")
-    rows = itertools.islice(_rows(delay), count)
+    rows = itertools.islice(_rows(delay, everything=as_json), count)
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:
             for values in rows:

@@ -97,6 +97,7 @@ class Gpu:
     def __init__(self, ordinal: int, identity: int | str) -> None:
         self.ordinal = ordinal
         self._identity = identity
+        self._working_names: dict[str, str] = {}
         self.lost = False
 
     @remembered
@@ -130,6 +131,14 @@ class Gpu:
         except Lost:
             self.lost = True
             raise
+
+    def ask_new_or_old(self, new: str, old: str, *arguments: object) -> Any:
+        """CUDA 13 renamed some calls. Old drivers lack the new name, and future ones may lack the old."""
+        try:
+            return self.ask(self._working_names.get(new, new), *arguments)
+        except Unsupported:
+            self._working_names[new] = old
+            return self.ask(old, *arguments)
 
     def fields(self, *ids: int | tuple[int, int]) -> list[float | None]:
         """Field values in one call. Each is None if it alone failed."""

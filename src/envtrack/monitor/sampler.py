@@ -15,6 +15,7 @@ from envtrack.hookspecs import Source
 from envtrack.installed import EntryPoint
 from envtrack.model.errors import Unknown
 from envtrack.model.window import Fold, Increment, Reading, Stats
+from envtrack.monitor.worker import Worker
 from envtrack.settings import Settings
 
 MOST_METRICS = 2000
@@ -22,7 +23,7 @@ _MOST_PROBLEMS_A_SOURCE = 8
 _PATIENCE_S = 0.25  # after this, the other sources go on without a slow one
 _LOAD_PATIENCE_S = 1.0
 _STUCK_S = 3.0
-_COSTLY_SHARE = 0.002  # a source with `every_s` is slowed down until it takes at most this much of a core
+_CPU_A_TURN_S = 0.002  # a source with `every_s` that takes n times as much is called every nth turn
 
 
 class Problem(NamedTuple):
@@ -49,6 +50,7 @@ class Sampler:
         settings: Settings,
         pids: Sequence[int],
         *,
+        built_in: Iterable[EntryPoint] = (plugins.HOST, plugins.GPU),
         extra: Iterable[Source] = (),
         admits: Callable[[str], bool] = lambda name: True,
         announce: Callable[[str | None], None] = lambda name: None,
@@ -64,7 +66,8 @@ class Sampler:
         self._reported: dict[str, set[str]] = {}
         self._names: set[str] = set()
         self._due_at = time.monotonic()
-        for plugin in (plugins.HOST, plugins.GPU, *plugins.installed()):
+        self._worker = Worker(self._take)
+        for plugin in (*built_in, *plugins.installed()):
             if admits(name := f"plugin {plugin.name}"):
                 # One that is late, as NVML can be, joins in when it is ready.
                 Task("load", partial(self._guarded, name, partial(self._load, plugin, settings, pids))).wait(
@@ -97,13 +100,10 @@ class Sampler:
             if everything or slot.sampled_at is None or soon >= slot.sampled_at + slot.rest_s
         ]
         for slot in [slot for slot in due if slot.is_slow]:
-            Task("sample", partial(self._work_off, deque([slot])))
-        queue = deque(slot for slot in due if not slot.is_slow)
-        while queue:
-            worker, left = Task("sample", partial(self._work_off, queue)), -1
-            while len(queue) != left and not worker.wait(0):
-                left = len(queue)
-                worker.wait(_PATIENCE_S)
+            Task("sample", partial(self._take, slot))
+        quick = deque(slot for slot in due if not slot.is_slow)
+        while not self._worker.work_off(quick, _PATIENCE_S):
+            self._worker = Worker(self._take)
         self._announce(None)
         self.report_stuck(_STUCK_S)
         return [self._samples.popleft() for _ in range(len(self._samples))]
@@ -112,8 +112,11 @@ class Sampler:
         """Sample until `wait(seconds)`, which does the sleeping, returns True."""
         self.sample(everything=True)  # counters need a first reading
         self.restart()
-        while not wait(self.due_in_s):
-            yield self.sample()
+        try:
+            while not wait(self.due_in_s):
+                yield self.sample()
+        finally:
+            self._worker.dismiss()
 
     def report_stuck(self, longer_than_s: float = _PATIENCE_S * 2) -> None:
         for name, since in list(self._busy_since.items()):
@@ -124,16 +127,13 @@ class Sampler:
         """Each is given once."""
         return [self._problems.popleft() for _ in range(len(self._problems))]
 
-    def _work_off(self, queue: deque[_Slot]) -> None:
-        while queue:
-            slot = queue.popleft()
-            started, cpu_started = time.monotonic(), time.thread_time()
-            if not self._guarded(slot.source.name, partial(self._read, slot)):
-                continue
-            if slot.source.every_s:
-                costly = slot.source.every_s > self._interval_s
-                slot.rest_s = max(slot.source.every_s, costly * (time.thread_time() - cpu_started) / _COSTLY_SHARE)
-            slot.is_slow = time.monotonic() - started > _PATIENCE_S
+    def _take(self, slot: _Slot) -> None:
+        every_s = slot.source.every_s
+        is_costly = every_s > self._interval_s
+        started, cpu_started = time.monotonic(), time.thread_time() if is_costly else 0.0
+        if self._guarded(slot.source.name, partial(self._read, slot)):
+            turns = math.ceil((time.thread_time() - cpu_started) / _CPU_A_TURN_S) if is_costly else 1
+            slot.rest_s, slot.is_slow = every_s * max(turns, 1), time.monotonic() - started > _PATIENCE_S
 
     def _guarded(self, name: str, call: Callable[[], None]) -> bool:
         """Sources of one name are one device, and are not called while any of them has not answered."""

@@ -14,9 +14,11 @@ from envtrack.model.errors import Unknown
 from envtrack.settings import Settings
 from envtrack.sources.gpu_health import Health
 from envtrack.sources.gpu_load import Load
+from envtrack.sources.gpu_throttling import Throttling
 from envtrack.sources.process_tree import ProcessTree
 
 Reader = Callable[[], Mapping[str, object]]
+_SHORTEST_WINDOW_S = 0.2  # the driver's counters move about ten times a second
 
 
 def job_gpus(settings: Settings, pids: Sequence[int]) -> list[nvml.Gpu]:
@@ -28,28 +30,36 @@ def job_gpus(settings: Settings, pids: Sequence[int]) -> list[nvml.Gpu]:
     return nvml.choose(settings.gpus, variables.get("CUDA_VISIBLE_DEVICES"))
 
 
+def gpus_to_sample(settings: Settings, pids: Sequence[int]) -> list[nvml.Gpu]:
+    """No driver is ordinary, and no problem to report."""
+    try:
+        return job_gpus(settings, pids)
+    except nvml.NoDriver:
+        return []
+
+
 @hookimpl
 def envtrack_sources(settings: Settings, pids: Sequence[int]) -> Iterator[Source]:
-    try:
-        gpus = job_gpus(settings, pids)
-    except nvml.NoDriver:
-        return
-    tree = ProcessTree(pids)
-    for gpu in gpus:
-        load, health, name = Load(gpu), Health(gpu, tree), f"gpu_{gpu.ordinal}"
+    tree, window_s = ProcessTree(pids), max(settings.window, _SHORTEST_WINDOW_S)
+    for gpu in gpus_to_sample(settings, pids):
+        load, throttling, health = Load(gpu), Throttling(gpu), Health(gpu, tree)
         expected: dict[str, Reader] = {
             "utilization": load.utilization,
             "memory": load.memory,
             "power": load.power,
             "temperature": load.temperature,
         }
-        often = {"clock": load.sm_clock, "energy": load.energy, "throttling": load.throttling}
-        rarely: dict[str, Reader] = {"xid": health.xids, "ecc": health.ecc}
-        rarely |= {"job": health.job_memory} if pids else {}
+        often = {"clock": load.sm_clock, "throttling": throttling.polled}
+        # A counter misses nothing between two readings.
+        counted: dict[str, Reader] = {"energy": health.energy, "throttling": throttling.counted}
+        counted |= {"xid": health.xids, "ecc": health.ecc}
         groups = {"activity": health.activity, "clocks": health.memory_clock, "links": health.links}
-        rarely |= {group: groups[group] for group in settings.metrics if group in groups}
+        counted |= {group: groups[group] for group in settings.metrics if group in groups}
+        name = f"gpu_{gpu.ordinal}"
         yield Source(name, GpuReaders(gpu, {**expected, **often}, tuple(expected)).sample)
-        yield Source(name, GpuReaders(gpu, rarely, ("links", "activity")).sample, every_s=max(settings.window, 0.2))
+        yield Source(name, GpuReaders(gpu, counted, ("links", "activity")).sample, window_s)
+        if pids:  # apart, since it is costly enough to be slowed down
+            yield Source(name, GpuReaders(gpu, {"job": health.job_memory}).sample, window_s)
 
 
 class GpuReaders:

@@ -65,6 +65,11 @@ class Health:
             )
         return readings
 
+    def energy(self) -> dict[str, float]:
+        gain = self._counters.gain("energy", self._gpu.ask("GetTotalEnergyConsumption"))
+        # The counter moves about ten times a second. Until it does, the energy is unknown, not zero.
+        return {"energy_joules": Increment(gain.amount / 1000)} if gain and gain.amount else {}
+
     def ecc(self) -> dict[str, float]:
         counts = self._gpu.fields(*_ECC_FIELDS.values())
         if all(count is None for count in counts):

@@ -6,43 +6,22 @@ import contextlib
 import time
 
 from envtrack.hardware import nvml
-from envtrack.hardware.remembered import remembered
 from envtrack.model.window import Increment, Reading, Stats
-from envtrack.sources.counters import MEGABYTE, Counters
+from envtrack.sources.counters import MEGABYTE
 
 _UTILIZATION_SAMPLES, _CORE_SENSOR, _SM_CLOCK = 1, 0, 1
 _LONGEST_SAMPLE_PERIOD_S = 1.5
 _POWER_LIMIT_FRESH_S = 60.0
-# reason: (its bits among the clock event reasons, the fields that count its nanoseconds)
-_THROTTLES = {
-    "thermal": (0x60, (269, 270)),
-    "power_brake": (0x80, (271,)),
-    "hardware": (0x08, ()),
-    "power_cap": (0x04, (74,)),
-}
-_THROTTLE_FIELDS = tuple(field for _, fields in _THROTTLES.values() for field in fields)
-_FIRST_DRIVER_WITH_THROTTLE_FIELDS = 580  # earlier drivers give some of these numbers another meaning
 
 
 class Load:
     def __init__(self, gpu: nvml.Gpu) -> None:
         self._gpu = gpu
-        self._counters = Counters()
         self._newest_us = 0
         self._held: tuple[float, float] | None = None  # the buffer's last value, and when we saw it
         self._read_at: float | None = None
         self._has_buffer = True
         self._limit: tuple[float | None, float] = (None, -_POWER_LIMIT_FRESH_S)
-        self._working_names: dict[str, str] = {}
-
-    def _ask_new_or_old(self, new: str, old: str, *arguments: object) -> int:
-        """CUDA 13 renamed some calls. Old drivers lack the new name, and future ones may lack the old."""
-        try:
-            answer: int = self._gpu.ask(self._working_names.get(new, new), *arguments)
-        except nvml.Unsupported:
-            self._working_names[new] = old
-            answer = self._gpu.ask(old, *arguments)
-        return answer
 
     def _buffered(self, now: float) -> list[float]:
         """All that the driver has sampled since our last call. Polling alone would miss most of a bursty load."""
@@ -98,38 +77,8 @@ class Load:
             {"power_usage_percentage": 100 * milliwatts / limit} if limit else {}
         )
 
-    def energy(self) -> dict[str, float]:
-        gain = self._counters.gain("energy", self._gpu.ask("GetTotalEnergyConsumption"))
-        # The counter moves about ten times a second. Until it does, the energy is unknown, not zero.
-        return {"energy_joules": Increment(gain.amount / 1000)} if gain and gain.amount else {}
-
     def temperature(self) -> dict[str, float]:
-        return {"temperature_celsius": self._ask_new_or_old("GetTemperatureV", "GetTemperature", _CORE_SENSOR)}
+        return {"temperature_celsius": self._gpu.ask_new_or_old("GetTemperatureV", "GetTemperature", _CORE_SENSOR)}
 
     def sm_clock(self) -> dict[str, float]:
         return {"sm_clock_megahertz": self._gpu.ask("GetClockInfo", _SM_CLOCK)}
-
-    @remembered
-    def _counts_throttling(self) -> bool:
-        try:
-            return nvml.driver_branch() >= _FIRST_DRIVER_WITH_THROTTLE_FIELDS and None not in self._gpu.fields(
-                *_THROTTLE_FIELDS
-            )
-        except nvml.Unsupported:
-            return False
-
-    def throttling(self) -> dict[str, float]:
-        """From the driver's counters, which catch what polling misses; without them, from the reasons now in force."""
-        reasons = self._ask_new_or_old("GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons")
-        counts = self._gpu.fields(*_THROTTLE_FIELDS) if self._counts_throttling else []
-        gains = {
-            field: self._counters.gain(str(field), count)
-            for field, count in zip(_THROTTLE_FIELDS, counts, strict=False)
-        }
-        shares = {}
-        for name, (bits, fields) in _THROTTLES.items():
-            counted = [gain.per_second / 1e7 for field in fields if (gain := gains.get(field))]
-            shares[name] = min(max(counted), 100.0) if counted else 100.0 * bool(reasons & bits)
-        readings = {f"throttle_{name}_percentage": share for name, share in shares.items()}
-        del shares["power_cap"]  # routine under load
-        return {**readings, "throttled_percentage": max(shares.values())}

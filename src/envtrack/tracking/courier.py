@@ -194,5 +194,5 @@ class Courier:
             self._pause(
                 min(2**failures / 4, 0.5 if ending else _LONGEST_PAUSE_S)
                 if failures
-                else min(job.settings.window / 2, 2.5)
+                else min(job.settings.window, _BEACON_S)
             )

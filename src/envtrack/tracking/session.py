@@ -33,6 +33,7 @@ from envtrack.tracking.node import NodeRecorder
 from envtrack.tracking.steps import StepRecorder
 
 _TICK_S = 1.0
+_YOUTH_S = 30.0
 _ROSTER_WAIT_S = 2.0
 
 
@@ -67,6 +68,7 @@ class Session:
         self._extra_facts: Snapshot | None = None
         self._explicit = False
         self._targets: dict[str, _Target] = {}
+        self._has_steps = False
         self._closed = False
         self._home = writable_home(settings)
         self._place(Rank() if program else launchers.detect())
@@ -98,7 +100,14 @@ class Session:
             if orders.empty():
                 self._tick()
             with contextlib.suppress(queue.Empty):
-                orders.get(timeout=0.1 if self._roster_due.left_s else _TICK_S)(self)
+                orders.get(timeout=self._pause_s())(self)
+
+    def _pause_s(self) -> float:
+        """Waking up is most of what an idle session costs. Steps, and a young script's changes, need it more often."""
+        if self._roster_due.left_s:
+            return 0.1
+        is_young = time.monotonic() - self._started[1] < _YOUTH_S
+        return _TICK_S if is_young or self._has_steps else joining.HEARTBEAT_S
 
     def configure(self, settings: Settings, extra: Mapping[str, object], explicit: bool) -> None:
         self._settings = settings
@@ -123,6 +132,7 @@ class Session:
             if self._program is None and (rank := launchers.detect()).world_size > self._rank.world_size:
                 self._move(rank)
             if line := self._steps.drain():
+                self._has_steps = True
                 self._steps_log.append(line)
             self._beat(at_once=ending)
         except OSError as error:
