@@ -104,6 +104,13 @@ def test_variables_that_the_script_set_are_named():
     assert "var.UNRELATED" not in taken["values"]
 
 
+def test_terraforms_variables_are_not_taken_for_tensorflows():
+    variables = {"TF_VAR_db_root": "hunter2", "TF_CLI_ARGS": "-var=root=hunter2", "TF_CPP_MIN_LOG_LEVEL": "2"}
+    snapshot = envtrack_json("snapshot", **variables)
+    assert "hunter2" not in json.dumps(snapshot)
+    assert snapshot["values"]["var.TF_CPP_MIN_LOG_LEVEL"] == "2"
+
+
 def test_nccl_files_are_read():
     Path("nccl.conf").write_text("# tuned\r\nNCCL_P2P_DISABLE=1\r\n")
     assert envtrack_json("snapshot", NCCL_CONF_FILE="nccl.conf")["values"]["nccl_conf.NCCL_P2P_DISABLE"] == "1"

@@ -69,7 +69,8 @@ _FACTS: tuple[tuple[str, Impact, int, str], ...] = (
      "speed", 95, "a debugging mode, which is much slower"),
     ("gpu.*.mig|gpu.*.power_limit_watts|gpu.*.max_sm_clock*", "speed", 85, "limits the GPU's pace"),
     ("gpu.driver", "speed", 80, "the GPU driver"),
-    ("cpu.usable_cores|cpu.quota_cores|var.*_NUM_THREADS|runtime.torch.*threads", "speed", 75, "CPU for loading data"),
+    ("cpu.usable_cores|cpu.quota_cores", "speed", 75, "cores for loading data and CPU math"),
+    ("var.*_NUM_THREADS|runtime.torch.*threads", "speed", 75, "threads for CPU math"),
     ("var.NCCL_DEBUG*|var.*_LOG*|var.*_VERSION|var.*_VISIBLE_DEVICES|var.NVIDIA_REQUIRE*|var.*_HOME|var.*_DIR",
      "other", 30, ""),
     ("var.NCCL_*|var.TORCH_NCCL_*|var.FI_*|var.UCX_*|var.GLOO_*|nccl_conf.*|torch.nccl|loaded.nccl.*|gpu.*.nvlinks"
@@ -79,7 +80,7 @@ _FACTS: tuple[tuple[str, Impact, int, str], ...] = (
      "|var.TRITON_*|var.TOKENIZERS_*|var.MALLOC_*|runtime.*", "speed", 60, "tunes the framework or its libraries"),
     ("cpu.model", "speed", 65, "the CPU that feeds the GPUs"),
     ("memory.*|gpu.*.memory_bytes|gpu.*.ecc|limit.locked*", "speed", 45, "memory for batches, caches and workers"),
-    ("cpu.*", "speed", 42, "CPU for loading data"),
+    ("cpu.*", "speed", 42, "cores for loading data and CPU math"),
     ("cuda.toolkit|gpu.driver_cuda", "speed", 35, "compiles kernels and extensions"),
     ("os.kernel|os.wsl|os.libc", "speed", 15, "scheduling, I/O and memory allocation"),
     ("os.*|tool.*|var.*|gpu.*", "other", 30, ""),

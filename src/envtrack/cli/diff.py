@@ -14,7 +14,7 @@ _FAILING = {"any": ("results", "speed", "other"), "speed": ("results", "speed"),
 _COLOURS = {"results": "red", "speed": "yellow", "other": None}
 
 
-@click.command("diff")
+@click.command("diff", short_help="Show what changed between two environments.")
 @click.argument("before", metavar="REF")
 @click.argument("after", metavar="[REF]", required=False)
 @click.option("--only", multiple=True, metavar="PATTERN", help="Compare only these: a key, prefix, glob or package.")
@@ -25,7 +25,9 @@ _COLOURS = {"results": "red", "speed": "yellow", "other": None}
 )  # fmt: skip
 @click.option("--strict", is_flag=True, help="Also fail if the second side did not record a fact that the first has.")
 @click.option("--all", "everything", is_flag=True, help="List every fact in full, also those not recorded.")
-@click.option("--format", "form", type=click.Choice(["text", "markdown", "html", "json"]), default="text")
+@click.option(
+    "--format", "form", type=click.Choice(["text", "markdown", "html", "json"]), default="text", help="Default: text."
+)
 @json_option
 def command(
     before: str, after: str | None, only: tuple[str, ...], ignore: tuple[str, ...], fail_on: str, strict: bool,

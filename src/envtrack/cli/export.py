@@ -12,7 +12,7 @@ from envtrack.render.requirements import conda_text, pin, requirements_text
 from envtrack.render.table import printable
 
 
-@click.command("export")
+@click.command("export", short_help="Print pinned requirements that rebuild an environment.")
 @click.argument("reference", metavar="[REF]", required=False)
 @click.option("--format", "form", type=click.Choice(["pip", "conda"]), default="pip", help="Default: pip.")
 @json_option

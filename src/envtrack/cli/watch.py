@@ -78,7 +78,7 @@ def _print_csv(rows: Iterator[dict[str, float]], each_gpu: bool) -> None:
         sys.stdout.flush()
 
 
-@click.command("watch")
+@click.command("watch", short_help="Print a scrolling table of host and GPU load.")
 @click.argument("delay", type=click.FloatRange(0.01, 86400), default=1.0)
 @click.argument("count", type=click.IntRange(1), required=False)
 @click.option("-f", "--full", is_flag=True, help="Add a column for each GPU.")

@@ -24,6 +24,8 @@ STEERING_NAMES = (
     "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_CPUS_PER_TASK", "SLURM_NTASKS", "SLURM_JOB_NUM_NODES",
     "OMPI_COMM_WORLD_SIZE",
 )  # fmt: skip
+# Terraform and Azure Pipelines share TensorFlow's prefix, and a `TF_VAR_` may hold a secret under any name.
+_OTHER_TOOLS = re.compile(r"TF_(VAR|TOKEN|CLI|CLOUD|HTTP|PLUGIN|REGISTRY|WORKSPACE|DATA_DIR|INPUT|IN_|LOG|BUILD)")
 # These differ from rank to rank, or from one start of the same job to the next.
 _PLACEMENT = re.compile(
     r"(LOCAL_|GROUP_|NODE_)?RANK|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+|TF_CONFIG|NVIDIA_VISIBLE_DEVICES|__?KMP_\w+"
@@ -47,7 +49,7 @@ def facts(also: Sequence[str]) -> dict[str, object]:
     inherited, set_by_script = _inherited(), []
     for name, value in sorted(dict(os.environ).items()):
         placement = _PLACEMENT.fullmatch(name)
-        steers = name.startswith(STEERING_PREFIXES) or name in STEERING_NAMES
+        steers = name in STEERING_NAMES or (name.startswith(STEERING_PREFIXES) and not _OTHER_TOOLS.match(name))
         if not (placement or steers or any(fnmatchcase(name, pattern) for pattern in also)):
             continue
         # Libraries set variables as they are imported, and the fingerprint must not depend on imports.
