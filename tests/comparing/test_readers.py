@@ -326,6 +326,15 @@ def test_bad_input_gets_one_line_that_names_the_file(content, message):
         envtrack.load("record.txt")
 
 
+@pytest.mark.parametrize("name", ["e", "run/wandb-metadata.json", "missing/file.json"])
+def test_an_error_names_the_file_once(name):
+    Path("run").mkdir()
+    for each in ("e", "run/wandb-metadata.json"):
+        Path(each).touch()
+    with pytest.raises(envtrack.EnvtrackError, match=rf"^{name}: (empty|no such file)"):
+        envtrack.load(name)
+
+
 @given(st.sampled_from(list(TEXTS.values())), st.data())
 def test_a_damaged_file_is_read_or_refused_and_never_crashes(text, data):
     for _ in range(3):

@@ -44,7 +44,8 @@ def load(reference: Reference) -> Snapshot:
             found = read_content(_head(path))
     except (EnvtrackError, OSError) as error:
         name, reason = name_of(reference), getattr(error, "strerror", None) or str(error)
-        raise EnvtrackError(reason if name in reason else f"{name}: {reason}") from None
+        reason = reason.removeprefix(f"{name}: ").removeprefix(f"{os.path.basename(name)}: ")
+        raise EnvtrackError(reason if reason.startswith(name + " ") else f"{name}: {reason}") from None
     if found is None:
         raise NoRecord(f"{name_of(reference)} holds no record of its environment")
     return found
