@@ -21,7 +21,7 @@ ALL = [
     "comparing/test_mlflow_runs.py",
     "comparing/test_wandb_stored.py",
 ]
-WITHOUT_TORCH = "not example and not notebook and not data_loader"
+WITHOUT_TORCH = "not example and not notebook and not data_loader and not torch_spawns"
 
 
 def passes(version, packages, tests, select=WITHOUT_TORCH, **variables):
@@ -53,7 +53,8 @@ def passes(version, packages, tests, select=WITHOUT_TORCH, **variables):
 
 def test_oldest():
     # MLflow 2.17 needs pkg_resources, and predates SQLAlchemy 2.1.
-    passes("3.10", ["mlflow==2.17.*", "wandb==0.19.*", "setuptools<80", "sqlalchemy<2.1"], ALL)
+    packages = ["mlflow==2.17.*", "wandb==0.19.*", "setuptools<80", "sqlalchemy<2.1"]
+    passes("3.10", packages, ALL, WITHOUT_TORCH + " and not asks_for_no_login")  # 0.19's own init asks for one
 
 
 def test_newest():
