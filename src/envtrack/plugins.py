@@ -28,19 +28,26 @@ def installed() -> list[EntryPoint]:
     return entry_points("envtrack")
 
 
-def call(plugin: EntryPoint, hook: str, **arguments: object) -> list[Any]:
-    """Import a plugin and list what one of its hooks hands over. This may raise or hang, so run it as a Task."""
+@cache
+def _hooks_of(plugin: EntryPoint) -> Any:
     import pluggy
 
     from envtrack import hookspecs
-    from envtrack.backend import Backend
 
     manager = pluggy.PluginManager("envtrack")
     manager.add_hookspecs(hookspecs)
     manager.register(plugin.load(), plugin.name)
     manager.check_pending()
+    return manager.hook
+
+
+def call(plugin: EntryPoint, hook: str, **arguments: object) -> list[Any]:
+    """Import a plugin and list what one of its hooks hands over. This may raise or hang, so run it as a Task."""
+    from envtrack import hookspecs
+    from envtrack.backend import Backend
+
     expected = {"probes": hookspecs.Probe, "sources": hookspecs.Source, "backends": Backend}[hook]
-    items = [item for items in getattr(manager.hook, f"envtrack_{hook}")(**arguments) for item in items]
+    items = [item for items in getattr(_hooks_of(plugin), f"envtrack_{hook}")(**arguments) for item in items]
     for item in items:
         if not isinstance(item, expected):
             raise Unknown(f"envtrack_{hook} gave a {type(item).__name__}, not an envtrack.{expected.__name__}")

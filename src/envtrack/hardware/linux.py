@@ -43,8 +43,8 @@ def container() -> str | None:
 
 def mapped_libraries() -> list[str]:
     """The shared libraries that this process has loaded."""
-    paths = (line[line.find("/") :].removesuffix(" (deleted)") for line in _read("/proc/self/maps").splitlines())
-    return [path for path in dict.fromkeys(paths) if ".so" in path]
+    lines = (line for line in _read("/proc/self/maps").splitlines() if ".so" in line and "/" in line)
+    return list(dict.fromkeys(line[line.find("/") :].removesuffix(" (deleted)") for line in lines))
 
 
 @cache

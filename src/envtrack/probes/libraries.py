@@ -31,10 +31,11 @@ def _version(path: str, kind: str) -> str | None:
 
 
 def facts() -> dict[str, object]:
-    paths = [path for path in linux.mapped_libraries() if os.path.basename(path).startswith("lib")]
+    names = {path: name for path in linux.mapped_libraries() if (name := os.path.basename(path)).startswith("lib")}
     found: dict[str, object] = {}
     for kind, pattern in _KINDS.items():
-        loaded = sorted(path for path in paths if re.match(rf"({pattern})(-[\w.-]+)?\.so", os.path.basename(path)))
+        matches = re.compile(rf"({pattern})(-[\w.-]+)?\.so").match
+        loaded = sorted(path for path, name in names.items() if matches(name))
         # Without the environment's own location, two environments with the same wheel compare as equal.
         found[f"loaded.{kind}.file"] = [
             re.sub(r".*/(site|dist)-packages/", "site-packages/", path) for path in loaded

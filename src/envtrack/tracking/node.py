@@ -53,11 +53,11 @@ class NodeRecorder:
         self._standing: Task[None] | None = None
         self._live: Task[None] | None = None
         self._parts: dict[str, Snapshot] = {}
-        self._written: object = None
+        self._is_written = False
         self._writing = threading.Lock()
         self._retake_due = Deadline(0)
 
-    def tick(self, settings: Settings, rank: Rank, extra: Snapshot | None) -> None:
+    def tick(self, settings: Settings, rank: Rank, extra: Snapshot | None, *, before_flush: bool) -> None:
         """Follow what can change under way: the settings, the node's ranks, and the GPUs that the script chose."""
         looks_again = not self._retake_due.left_s
         if not self._roster_is_complete and looks_again:
@@ -79,7 +79,7 @@ class NodeRecorder:
             self._standing = Task(
                 "snapshot", partial(self._take, "standing", partial(snapshots.take_standing, settings, self._subject))
             )
-        if looks_again:
+        if looks_again and not before_flush:
             # Again at doubling ages, so that a job that is killed still has them and closing rarely finds news.
             self._retake_due = Deadline(max(time.monotonic() - self._started[1], 0.5))
             self._retake_live(settings)
@@ -105,7 +105,7 @@ class NodeRecorder:
         """Write the last window, and the facts as they are now."""
         last_window = self._monitor.cut(self._windows, close=close) if self._monitor else None
         for_us = Deadline(deadline.left_s * (1 - _DELIVERY_SHARE))
-        if self._live and self._live.wait(min(for_us.left_s, self._settings.probe_timeout)):
+        if self._live is None or self._live.wait(min(for_us.left_s, self._settings.probe_timeout)):
             self._retake_live(self._settings._replace(probe_timeout=_LAST_FACTS_TIMEOUT_S))
         for awaited in (self._standing, self._live, last_window):
             if awaited:
@@ -123,16 +123,14 @@ class NodeRecorder:
         except Exception as error:  # noqa: BLE001 - the other parts are still worth having
             part = Snapshot({}, {"snapshot": reason(error)})
         with self._writing:
-            self._parts[name] = part
-            if "standing" in self._parts and "live" in self._parts:
+            earlier, self._parts[name] = self._parts.get(name), part
+            self._is_written &= earlier is not None and (earlier, earlier.problems) == (part, part.problems)
+            if not self._is_written and "standing" in self._parts and "live" in self._parts:
                 self._write(
                     capture.merge(*(self._parts[each] for each in ("standing", "live", "extra") if each in self._parts))
                 )
 
     def _write(self, snapshot: Snapshot) -> None:
-        content = (dict(snapshot), dict(snapshot.problems))
-        if content == self._written:
-            return
         for finding in diagnose(snapshot):
             if finding.severity == "serious":
                 warn_once(f"{finding.summary}: {finding.evidence}. {finding.cure}", topic=finding.summary)
@@ -141,5 +139,5 @@ class NodeRecorder:
         except OSError as error:
             warn_once(f"the snapshot cannot be written: {error.strerror}")
             return
-        self._written = content
+        self._is_written = True
         self._on_snapshot()

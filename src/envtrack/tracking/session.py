@@ -185,7 +185,7 @@ class Session:
                 return
             subject = self._program.subject if self._program else capture.this_program()
             self._node = NodeRecorder(self.attempt, self._rank, subject, self._started, self._wake_couriers)
-        self._node.tick(self._settings, self._rank, self._extra_facts)
+        self._node.tick(self._settings, self._rank, self._extra_facts, before_flush=ending)
 
     def _wake_couriers(self) -> None:
         for courier in list(self._couriers.values()):
