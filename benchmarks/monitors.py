@@ -30,6 +30,13 @@ PROGRAMS = {
     "W&B without a monitor": "import wandb; wandb.init(settings={'x_disable_stats': True})",
     "nvitop's collector": "import nvitop; nvitop.ResourceMetricCollector(interval=1).daemonize(lambda _: True, 10)",
 }
+# The least that `envtrack watch` could cost, while it reads the host through psutil.
+ONLY_PSUTIL = """
+import time, psutil
+while not time.sleep(1):
+    psutil.cpu_times(), psutil.cpu_stats(), psutil.swap_memory()
+    psutil.disk_io_counters(perdisk=True, nowrap=False), psutil.net_io_counters(pernic=True, nowrap=False)
+"""
 
 
 def _family(process):
@@ -77,6 +84,7 @@ def _monitors(variables):
         name: [sys.executable, "-c", source + "; import time; time.sleep(1000)"] for name, source in PROGRAMS.items()
     }
     commands |= {"watch": [*ENVTRACK, "watch", "-f"], "dstat -a": ["dstat", "-a"]}
+    commands["psutil"] = [sys.executable, "-c", ONLY_PSUTIL]
     commands["nvitop"] = ["script", "-qc", f"{Path(sys.executable).with_name('nvitop')} --interval 1", os.devnull]
     for count in (1, 8):
         cpu, memory = _side_by_side(commands, {**variables, "SIMNVML_GPUS": count})
@@ -92,6 +100,7 @@ def _monitors(variables):
         yield Row(f"Monitor memory, {gpus}", memory["ours in MLflow"], memory["W&B's"], "MB", "W&B's processes", 2)
         yield Row(f"`envtrack watch -f` CPU, {gpus}", cpu["watch"], cpu["dstat -a"], "ms/s", "dstat -a, no GPUs", 1)
         yield Row(f"`envtrack watch -f` CPU, {gpus}", cpu["watch"], cpu["nvitop"], "ms/s", "nvitop")
+        yield Row("Its calls of psutil alone", cpu["psutil"], cpu["dstat -a"], "ms/s", "dstat -a, no GPUs")
 
 
 def _commands(library):
