@@ -130,7 +130,9 @@ def test_the_slow_rank_and_its_phase_are_named_and_nobody_else(gpus):
         assert (even["stragglers"], even["unknown"]) == ([], None)
 
 
-def test_two_nodes_with_no_shared_folder_are_joined_by_the_server(server_store, gpus):
+def test_two_nodes_with_no_shared_folder_are_joined_by_the_server(server_store, gpus, monkeypatch):
+    # torchrun does this only for several ranks. On a busy machine, OpenMP's spinning would drown a delay of 10 ms.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     port = free_port()
 
     def node(number, **variables):
