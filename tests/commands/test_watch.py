@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 from support.processes import BIN, envtrack, run, started
+from support.sites import plugin
 
 pytestmark = pytest.mark.usefixtures("gpus")
 
@@ -37,6 +38,17 @@ def test_csv_and_json_carry_the_numbers_and_leave_the_unknown_empty():
     ]
     assert rows[1]["gpu_utilization_percentage"] == pytest.approx(20, abs=15)
     assert rows[1]["context_switches_per_second"] > 0
+
+
+def test_a_plugins_source_gets_its_column_even_if_named_like_a_built_in_one():
+    source = """
+        @envtrack.hookimpl
+        def envtrack_sources(): return [envtrack.Source("disk", lambda: {"scratch_files": 7})]
+    """
+    done = envtrack("watch", "--csv", "0.2", "1", PYTHONPATH=plugin("scratch", source))
+    (row,) = csv.DictReader(io.StringIO(done.stdout))
+    assert row["scratch_files"] == "7"
+    assert "" not in (row["interrupts_per_second"], row["network_receive_megabytes_per_second"])
 
 
 def test_without_gpus_there_is_no_gpu_column():

@@ -15,12 +15,14 @@ import click
 
 from envtrack import plugins
 from envtrack.cli.output import say
+from envtrack.hardware.cgroups import Cgroup
+from envtrack.hookspecs import Source
 from envtrack.model.window import Fold
 from envtrack.monitor.sampler import Sampler, fold_into
 from envtrack.render import watch
-from envtrack.settings import resolve
+from envtrack.settings import Settings, resolve
+from envtrack.sources.host import Host
 
-_NOT_IN_THE_TABLE = ("cpu", "memory", "disk", "cgroup")
 _LONGEST_INTERVAL_S = 5.0  # the driver's buffer of utilization samples holds about twelve seconds
 
 
@@ -29,16 +31,18 @@ def _sleep(seconds: float) -> bool:
     return False
 
 
+def _table_sampler(settings: Settings) -> Sampler:
+    """Of the built-in readings, it takes only those that the table shows."""
+    host = Host(Cgroup())
+    shown = Source("traffic", host.traffic), Source("system", host.system)
+    return Sampler(settings, (), built_in=[plugins.GPU_UTILIZATION], extra=shown)
+
+
 def _rows(delay: float, *, everything: bool) -> Iterator[dict[str, float]]:
     samples_a_row = -int(-delay // _LONGEST_INTERVAL_S)
     settings = resolve({"interval": delay / samples_a_row, "window": delay / samples_a_row})
-    built_in = (plugins.HOST, plugins.GPU if everything else plugins.GPU_UTILIZATION)
-    sampler = Sampler(
-        settings._replace(metrics=(*settings.metrics, "system")),
-        (),
-        built_in=built_in,
-        admits=lambda name: everything or name not in _NOT_IN_THE_TABLE,
-    )
+    settings = settings._replace(metrics=(*settings.metrics, "system"))
+    sampler = Sampler(settings, ()) if everything else _table_sampler(settings)
     batches = sampler.every_interval(_sleep)
     while True:
         fold = Fold()
