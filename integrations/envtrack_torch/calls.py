@@ -26,6 +26,8 @@ _MOST_OUTPUTS = 8
 class _TimedCall:
     """Sits in a module's slot, and owns what was there before. It runs on whichever thread calls the module."""
 
+    __slots__ = ("_forward", "_module", "_phases", "replaced")
+
     def __init__(self, module: Any, forward: Forward) -> None:
         self.replaced = vars(module).get(_SLOT)
         self._module = weakref.ref(module)  # a cycle would keep a deleted model's memory until the next collection
@@ -37,7 +39,8 @@ class _TimedCall:
         return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
+        reference = self._module
+        module: Any = reference()
         if is_dynamo_compiling():
             return (self.replaced or module._call_impl)(*args, **kwargs)
         phases = self._phases

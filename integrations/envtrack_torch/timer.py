@@ -28,6 +28,7 @@ class Timer:
         self.guard = Guard(self._give_up)
         self.recorder = tracking.steps
         self.timeline = Timeline(self.recorder.add_steps, now)
+        self._add_to_timeline = self.timeline.add
         self.budget = Budget(lambda: tracking.settings.phases == "all")
         self.phase_timer = PhaseTimer(self.timeline, models, self._give_up_phases)
         self.phases = self.phase_timer.phases
@@ -116,7 +117,8 @@ class Timer:
         self.phases.calls = 0
         self.steps += 1
         if self.steps < self._next_closer_look and seconds < LONG_STEP_S:
-            self.timeline.add(now)
+            add = self._add_to_timeline
+            add(now)
         else:
             self._look_closer(Ended(self.steps - 1, now, seconds), ended)
 

@@ -102,7 +102,9 @@ class Updates:
             if is_dynamo_compiling():
                 if type(optimizer) in breaking:
                     uncompiled(after_step, optimizer, args, kwargs)
-            elif self._update is _BEGUN and optimizer is self._sole_optimizer():
+                return
+            sole = self._sole_optimizer
+            if self._update is _BEGUN and optimizer is sole():
                 self._update = _ENDED
                 end_step("optimizer")
             else:

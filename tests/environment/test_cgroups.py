@@ -73,7 +73,8 @@ def test_percentages_are_of_the_containers_limits(clock):
         "sys/fs/cgroup/job/step/memory.events": "oom_kill 3\n",
     })  # fmt: skip
     assert host.cpu() == pytest.approx({"cpu_utilization_percentage": 80, "cpu_throttled_percentage": 30})
-    assert host.memory()["system_memory_usage_percentage"] == 25
+    host.poll_memory()
+    assert host.memory()["system_memory_usage_percentage"] == (25, 25, 25)
     assert "lack of memory" in str(host.out_of_memory()[""])
 
 

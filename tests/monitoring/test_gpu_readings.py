@@ -1,10 +1,13 @@
 """A GPU's readings at the default rates, over simulated minutes: what they say, and what they cost the driver."""
 
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 from pytest import approx
 
+from envtrack.collect.gpu.nvidia.utilization import is_steady
+from envtrack.model.window import Stats
 from support.hurried_monitor import record
 from support.processes import build_simulated_nvml
 
@@ -22,7 +25,7 @@ def test_every_window_is_complete_and_the_driver_costs_less_than_the_bare_loop()
     }  # fmt: skip
     assert {name: set(run.values(f"gpu_0_{name}")) for name in expected} == {n: {v} for n, v in expected.items()}
     assert run.problems == []
-    assert 0.5 < run.driver_ms_a_second < 0.7
+    assert 0.3 < run.driver_ms_a_second < 0.4
     assert run.calls["nvmlInitWithFlags"] == 1
     assert run.calls["nvmlDeviceGetComputeRunningProcesses_v3"] < run.calls["nvmlDeviceGetPowerUsage"] / 3
     costly = {"nvmlDeviceGetPcieThroughput", "nvmlDeviceGetTotalEnergyConsumption", "nvmlDeviceGetProcessUtilization"}
@@ -40,6 +43,42 @@ def test_a_bursty_load_reads_its_true_mean_and_peak(variables):
         assert point["gpu_0_utilization_peak_percentage"] == 100
     assert ("nvmlDeviceGetSamples" in run.calls) == (variables != {"ENVTRACK_INTERVAL": 0.2})
     assert run.summary["gpu_idle_total_seconds"] == approx(2 * 120 * 0.8)
+
+
+def test_the_buffer_is_spared_only_while_gpm_confirms_a_steady_load():
+    run = record(300, SIMNVML_GPUS=1, SIMNVML_FAULT="steady-then-burst")  # it changes in windows 9, 19 and 29
+    means = run.values("gpu_0_utilization_percentage")
+    assert means[:9] == means[20:29] == [11] * 9
+    assert means[10:19] == approx([20] * 9)
+    assert [point["gpu_0_utilization_peak_percentage"] for point in run.points[9:20]] == [100] * 11
+    assert 11 <= run.calls["nvmlDeviceGetSamples"] / 2 <= 16  # pynvml calls twice
+
+
+def test_without_gpm_nothing_vouches_for_polls_and_every_window_reads_the_buffer():
+    assert record(100, SIMNVML_GPUS=1, SIMNVML_GPM=0).calls["nvmlDeviceGetSamples"] / 2 >= 10
+
+
+@pytest.mark.parametrize(
+    ("utilization", "busy", "expected"),
+    [((94, 96, 99), 97.9, True), ((0, 0, 0), 0.02, True), ((0, 0, 0), 2, False), ((98, 98, 98), 78, False),
+     ((10, 50, 90), 50, False), ((96, 96, 96), None, False)],
+)  # fmt: skip
+def test_what_counts_as_a_steady_load(utilization, busy, expected):
+    assert is_steady(Stats(*utilization), busy) == expected
+
+
+def test_steady_memory_is_read_less_often_and_each_spike_of_a_second_is_still_seen():
+    run = record(600, SIMNVML_GPUS=1, SIMNVML_FAULT="spike")
+    peaks = [point["gpu_0_memory_peak_megabytes"] * 1e6 / 2**30 for point in run.points]
+    assert peaks[9::10] == approx([9] * 6)
+    assert run.calls["nvmlDeviceGetMemoryInfo_v2"] < 0.65 * run.calls["nvmlDeviceGetPowerUsage"]
+
+
+def test_memory_that_changes_is_read_at_every_interval_and_the_jobs_own_in_every_window():
+    run = record(120, SIMNVML_GPUS=1, SIMNVML_FAULT="leak")
+    assert run.calls["nvmlDeviceGetMemoryInfo_v2"] == run.calls["nvmlDeviceGetPowerUsage"]
+    own = run.values("gpu_0_job_memory_megabytes")
+    assert [later - earlier for earlier, later in pairwise(own)] == approx([10 * 2**20 / 1e6] * 11)
 
 
 @pytest.mark.parametrize("jump_s", [-3600, 3600])

@@ -52,9 +52,10 @@ def test_envtracks_helpers_are_no_part_of_a_trainer_that_adopts_them():
 
 
 def test_the_machines_memory_is_psutils():
-    used, total = linux.memory_bytes()
+    meminfo = linux.KeptOpen(linux.MEMINFO)
+    used, total = linux.memory_bytes(meminfo)
     assert total == psutil.virtual_memory().total
-    wait_for(lambda: abs(total - psutil.virtual_memory().available - linux.memory_bytes()[0]) < used / 100)
+    wait_for(lambda: abs(total - psutil.virtual_memory().available - linux.memory_bytes(meminfo)[0]) < used / 100)
 
 
 def test_a_trainer_that_shares_its_core_waits_and_a_sleeping_one_does_not():
@@ -82,7 +83,7 @@ class Machine:
 
     def __init__(self, clock, monkeypatch):
         self.clock, self.used, self.counts = clock, 0, 0
-        monkeypatch.setattr(machine_memory, "used_and_total_bytes", lambda: (self.used, 100 * GB))
+        monkeypatch.setattr(machine_memory, "used_and_total_bytes", lambda _: (self.used, 100 * GB))
 
     def process(self, share):
         machine = self

@@ -108,6 +108,7 @@ class Sampler:
         self._schedule = Schedule(settings.interval, settings.window)
         self._checker = Checker()
         self._devices: list[_Device] = []
+        self._ticking: list[_Device] = []  # those with a source that is called between windows
         self._samples: deque[Sample] = deque()
         self._calls: dict[int, tuple[str, float]] = {}  # by thread: what it is calling, and since when
         self._worker = self._new_worker()
@@ -125,7 +126,9 @@ class Sampler:
         for source in sources:
             if self._admits(source.name):
                 by_name.setdefault(source.name, []).append(_Slot(source))
-        self._devices.extend([_Device(slots) for slots in by_name.values()])
+        devices = [_Device(slots) for slots in by_name.values()]
+        self._devices += devices
+        self._ticking += [device for device in devices if device.has_other_source]
 
     @property
     def due_in_s(self) -> float:
@@ -155,9 +158,7 @@ class Sampler:
         return Worker(self._serve, self._tick_in_s, self._tick)
 
     def _tick_in_s(self) -> float | None:
-        if any(device.has_other_source for device in self._devices):
-            return self._schedule.tick_in_s()
-        return None
+        return self._schedule.tick_in_s() if self._ticking else None
 
     def _hand_to_worker(self, devices: Iterable[_Device]) -> None:
         left = deque(devices)
@@ -165,7 +166,7 @@ class Sampler:
             self._worker = self._new_worker()
 
     def _tick(self) -> None:
-        for device in self._devices:
+        for device in self._ticking:
             self._queue_due(device)
             self._serve(device)
         self._announce(None)
@@ -180,7 +181,11 @@ class Sampler:
     def _serve(self, device: _Device) -> None:
         """On the worker's thread. A device that was slow last time gets a thread of its own."""
         if device.waiting and device.busy.acquire(blocking=False):
-            if sum(slot.took_s for slot in device.slots if slot.is_waiting) > _PATIENCE_S:
+            expected_s = 0.0
+            for slot in device.slots:
+                if slot.is_waiting:
+                    expected_s += slot.took_s
+            if expected_s > _PATIENCE_S:
                 Task("sample", partial(self._call_waiting, device))
             else:
                 self._call_waiting(device)
@@ -231,7 +236,10 @@ class Sampler:
         is_costly = source.every_s > self._interval_s
         cpu_before_s = clock.thread_cpu() if is_costly else 0.0
         try:
-            self._samples.append(Sample(self._checker.readings(source.name, source.sample()), weight_s))
+            values = source.sample()
+            is_empty = type(values) is dict and not values  # as a poll's answer is. A plugin may return any type.
+            if not is_empty:
+                self._samples.append(Sample(self._checker.readings(source.name, values), weight_s))
         finally:
             slot.took_s = clock.monotonic() - now
             if is_costly:

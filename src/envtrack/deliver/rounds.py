@@ -24,7 +24,7 @@ class Rounds:
         self._age = Age()
         self._failures = self._last_tries = 0
         self._heartbeat = Chore(0)
-        self._end_poll = Chore(schedule.END_POLL_S)
+        self._end_poll = Chore(schedule.pause_between_end_polls_s(0))
         self._whole_job = Chore(0 if sender.cursor.duty == "guest" else report_period_s(0))
         self.run_has_ended = False
         """Whether another process has ended the run."""
@@ -55,7 +55,7 @@ class Rounds:
                 self._whole_job.done(report_period_s(self._age.seconds))
             self._sender.send(whole_job=whole_job)
             if self._sender.cursor.duty != "guest" and self._end_poll.is_due():
-                self._end_poll.done(schedule.END_POLL_S)
+                self._end_poll.done(schedule.pause_between_end_polls_s(self._age.seconds))
                 self.run_has_ended = self._run.has_ended()
         except Exception as error:  # noqa: BLE001 - a tracker may raise anything
             self._failures += 1

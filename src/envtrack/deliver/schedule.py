@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
+
 from envtrack.runtime import clock
 from envtrack.runtime.tasks import Deadline
 
 HEARTBEAT_S = 10.0
 HEARTBEAT_FOR_S = 600.0
-END_POLL_S = 60.0
 LONGEST_PAUSE_S = 60.0
 _WINDOWS_A_BATCH = 6
+_FIRST_MINUTE_S = 60.0
+_EARLY_S = 0.01  # a pause may end a moment too early
 
 
 def pause_after_failures_s(failures: int) -> float:
@@ -18,9 +21,18 @@ def pause_after_failures_s(failures: int) -> float:
 
 
 def pause_between_rounds_s(age_s: float, window_s: float, *, costly_writes: bool) -> float:
-    """Where writes are costly, a young run gets each window at once, and an older one six at a time."""
-    windows = min(max(age_s / window_s / 2, 1), _WINDOWS_A_BATCH) if costly_writes else 1
-    return min(windows * window_s, LONGEST_PAUSE_S)
+    """Where writes are costly, the pauses double, up to six windows. The defaults give rounds at 10, 20, 40 and 60 s.
+
+    There is always one when the run is a minute old, since the first note `why` and the first parcel are due then.
+    """
+    windows = min(max(age_s / window_s, 1), _WINDOWS_A_BATCH) if costly_writes else 1
+    until_first_minute_s = _FIRST_MINUTE_S - age_s if age_s < _FIRST_MINUTE_S - _EARLY_S else math.inf
+    return min(windows * window_s, LONGEST_PAUSE_S, until_first_minute_s)
+
+
+def pause_between_end_polls_s(age_s: float) -> float:
+    """Between two looks at whether another process has ended the run: a minute at first, and five at most."""
+    return min(max(age_s, 60.0), 300.0)
 
 
 class Chore:
@@ -30,7 +42,7 @@ class Chore:
         self._due = Deadline(first_in_s)
 
     def is_due(self) -> bool:
-        return self._due.left_s < 0.01  # a pause of the same length may end a moment too early
+        return self._due.left_s < _EARLY_S
 
     def done(self, again_in_s: float) -> None:
         self._due = Deadline(again_in_s)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from envtrack.journal.files import Damaged, Tail, read_document, write_document
 from envtrack.model.errors import EnvtrackError
 from envtrack.model.rank import Rank
 from envtrack.model.window import Event, Window
+from envtrack.runtime.installed import listing
 
 if TYPE_CHECKING:
     from envtrack.model.snapshot import Snapshot
@@ -20,6 +22,7 @@ FORMAT = 2
 WRAPS_A_RUN = "wraps-a-run"
 """An empty file in an attempt of `envtrack run` whose command has recorded a run of its own."""
 
+_SEEN_AT = re.compile(rb'"seen_at": (\d{10}\.\d{3,9}),')
 _NUMBER = int | float
 _LINES: dict[str, tuple[Any, tuple[Any, ...]]] = {
     "window": (Window, (_NUMBER, _NUMBER, dict, dict, dict)),
@@ -77,13 +80,29 @@ class Attempt:
 
     def files(self, kind: str) -> dict[str, Path]:
         """The files of one of `kinds.KINDS` by rank or node, with those received from other nodes."""
-        pattern = kinds.KINDS[kind].file_name("*")
-        found = (path for folder in (self.received, self.path) for path in folder.glob(pattern))
-        by_owner = {path.stem.removeprefix(f"{kind}-"): path for path in found}
+        start, _, end = kinds.KINDS[kind].file_name("*").partition("*")
+        by_owner = {
+            name[len(start) : -len(end)]: folder / name
+            for folder in (self.received, self.path)
+            for name in listing(str(folder))
+            if name.startswith(start) and name.endswith(end)
+        }
         return dict(sorted(by_owner.items(), key=lambda item: (len(item[0]), item[0])))
 
     def write_rank(self, rank: Rank) -> None:
         write_document(self.rank_file(rank.rank), {"format": FORMAT, **rank._asdict()})
+
+    def renew_sign_of_life(self, rank: Rank) -> None:
+        """Like `write_rank`, if only `seen_at` has changed. It overwrites those digits, at a fifth of the cost."""
+        descriptor = os.open(self.rank_file(rank.rank), os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            if found := _SEEN_AT.search(os.read(descriptor, 2**16)):
+                os.lseek(descriptor, found.start(1), os.SEEK_SET)
+                os.write(descriptor, f"{rank.seen_at:.9f}"[: len(found[1])].encode())
+        finally:
+            os.close(descriptor)
+        if not found:
+            self.write_rank(rank)
 
     def ranks(self) -> list[Rank]:
         return [rank for path in self.files("rank").values() if (rank := read_rank(path))]

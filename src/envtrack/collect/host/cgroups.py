@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from envtrack.collect.host.linux import read
+from envtrack.collect.host.linux import KeptOpen, read
 
 _NO_LIMIT_BYTES = 2**60  # version 1 spells "no limit" as a number near 2**63
 
 
 def _number(path: str, field: str | None = None) -> int | None:
-    """A file's first number, or the one after the word `field`."""
-    words = read(path).split()
+    return _number_in(read(path), field)
+
+
+def _number_in(text: str, field: str | None = None) -> int | None:
+    """The first number, or the one after the word `field`."""
+    words = text.split()
     if field is not None:
         words = words[words.index(field) + 1 :] if field in words else []
     return int(words[0]) if words and words[0].isdecimal() else None
@@ -90,13 +94,20 @@ class Cgroup:
     def quota_cores(self) -> float | None:
         return self._cpu[0] if self._cpu else None
 
-    def memory_used_bytes(self) -> int | None:
-        """What counts against the limit, less the file cache that the kernel would drop first."""
+    @cached_property
+    def _memory_files(self) -> tuple[KeptOpen, KeptOpen] | None:
         if not self._memory:
             return None
-        folder, is_v1 = self._memory[1], "memory" in self._levels
-        used = _number(f"{folder}/memory.usage_in_bytes" if is_v1 else f"{folder}/memory.current")
-        cache = _number(f"{folder}/memory.stat", "total_inactive_file" if is_v1 else "inactive_file")
+        folder, name = self._memory[1], "memory.usage_in_bytes" if "memory" in self._levels else "memory.current"
+        return KeptOpen(f"{folder}/{name}"), KeptOpen(f"{folder}/memory.stat")
+
+    def memory_used_bytes(self) -> int | None:
+        """What counts against the limit, less the file cache that the kernel would drop first."""
+        if not self._memory_files:
+            return None
+        usage, details = self._memory_files
+        used = _number_in(usage.read())
+        cache = _number_in(details.read(), "total_inactive_file" if "memory" in self._levels else "inactive_file")
         return None if used is None else max(used - (cache or 0), 0)
 
     def cpu_used_s(self) -> float | None:

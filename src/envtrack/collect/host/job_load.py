@@ -59,6 +59,7 @@ class JobMemory:
     """
 
     def __init__(self) -> None:
+        self._meminfo = linux.KeptOpen(linux.MEMINFO)
         self._counted_bytes = 0
         self._allocated_at_count: Mapping[psutil.Process, int] = {}
         self._machine_bytes_at_count = 0
@@ -67,7 +68,7 @@ class JobMemory:
     def total_bytes(self, allocated: Mapping[psutil.Process, int]) -> int | None:
         """`allocated` is each process's resident memory, without files and shared memory."""
         before = self._allocated_at_count
-        machine_bytes, _ = machine_memory.used_and_total_bytes()
+        machine_bytes, _ = machine_memory.used_and_total_bytes(self._meminfo)
         growth = sum(size - before[process] for process, size in allocated.items() if process in before)
         # A worker that writes to a shared page gets a copy. Its own size stays the same, and the machine's grows.
         machine_grew_more = machine_bytes - self._machine_bytes_at_count > growth + _UNEXPLAINED_GROWTH_BYTES

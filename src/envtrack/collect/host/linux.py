@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+import weakref
 from functools import cache
 
 from envtrack.runtime.installed import listing
 
+MEMINFO = "/proc/meminfo"
 RDMA_DEVICES = "/sys/class/infiniband"
 _EXTENSIONS = re.compile(r"sse4_2|avx\w*|amx_\w+|fma|f16c|neon|asimd(hp|dp)?|sve2?|bf16|i8mm|vsx")
-_MEMORY = re.compile(r"MemTotal: +(\d+) kB\n.*\nMemAvailable: +(\d+) kB")
 _CONTAINER_FILES = {"/.dockerenv": "docker", "/run/.containerenv": "podman", "/.singularity.d": "apptainer"}
 _CONTAINER_VARIABLES = {"KUBERNETES_SERVICE_HOST": "kubernetes", "ENROOT_PID": "enroot", "container": "other"}
 
 
 def read(path: str, size: int | None = None) -> str:
-    """A file's text, or only its start. Some are read every second, where `open` would cost more than the reading."""
+    """A file's text, or only its start. Python's `open` would cost more than the reading."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -27,6 +29,25 @@ def read(path: str, size: int | None = None) -> str:
             os.close(descriptor)
     except OSError:
         return ""
+
+
+class KeptOpen:
+    """Owns the descriptor of a file that is read at every interval, where opening it would double the cost."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor: int | None = None
+        with contextlib.suppress(OSError):
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, size: int = 2**14) -> str:
+        """From the start, which makes the kernel write the file anew. Empty if it is missing or unreadable."""
+        if self._descriptor is None:
+            return ""
+        try:
+            return os.pread(self._descriptor, size, 0).decode(errors="replace")
+        except OSError:
+            return ""
 
 
 def attribute(path: str) -> str:
@@ -49,12 +70,12 @@ def may_open(device: str) -> bool:
     return os.access(device, os.R_OK | os.W_OK)
 
 
-def memory_bytes() -> tuple[int, int] | None:
+def memory_bytes(meminfo: KeptOpen) -> tuple[int, int] | None:
     """The machine's used and total memory. psutil gives the same, but parses fifty lines for it."""
-    found = _MEMORY.match(read("/proc/meminfo", 256))
-    if not found:
+    words = meminfo.read(128).split()  # three a line: a name, a number and "kB"
+    if len(words) < 9 or words[0] != "MemTotal:" or words[6] != "MemAvailable:":
         return None
-    total, available = int(found[1]) * 1024, int(found[2]) * 1024
+    total, available = int(words[1]) * 1024, int(words[7]) * 1024
     return (total - available, total) if 0 < available <= total else None  # some containers give nonsense
 
 

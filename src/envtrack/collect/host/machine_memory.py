@@ -7,8 +7,8 @@ import psutil
 from envtrack.collect.host import linux
 
 
-def used_and_total_bytes() -> tuple[int, int]:
-    if sizes := linux.memory_bytes():
+def used_and_total_bytes(meminfo: linux.KeptOpen) -> tuple[int, int]:
+    if sizes := linux.memory_bytes(meminfo):
         return sizes
     ram = psutil.virtual_memory()
     return ram.total - ram.available, ram.total

@@ -15,9 +15,10 @@ from envtrack.collect.host import linux, machine_memory
 from envtrack.collect.host.cgroups import Cgroup
 from envtrack.collect.host.job_load import JobLoad
 from envtrack.collect.host.process_tree import ProcessTree
+from envtrack.collect.polls import Polls, as_percentage, in_units, stats_of
 from envtrack.collect.schedule import WindowSource
 from envtrack.model.errors import Unknown
-from envtrack.model.window import Increment
+from envtrack.model.window import Increment, Stats
 from envtrack.plugins.hookspecs import Source, hookimpl
 from envtrack.settings import Settings
 
@@ -27,7 +28,8 @@ _SCHEDULING_PERIOD_S = 0.1
 @hookimpl
 def envtrack_sources(settings: Settings, pids: Sequence[int]) -> Iterator[Source]:
     host = Host(Cgroup(pids[0] if pids else "self"), _bound_cores(pids))
-    yield Source("memory", host.memory)  # at every interval, to see its peaks
+    yield Source("memory", host.poll_memory)  # at every interval, to see its peaks
+    yield WindowSource("memory", host.memory)
     # The rest are counters, which miss nothing between two readings, or change slowly.
     yield WindowSource("cpu", host.cpu)
     yield WindowSource("traffic", host.traffic)
@@ -87,6 +89,9 @@ class Host:
         self._core_count = len(cores) if cores else psutil.cpu_count() or 0
         self._counters = Counters()
         self._last_cpu: dict[str, float] = {}
+        self._meminfo = linux.KeptOpen(linux.MEMINFO)
+        self._used_bytes = Polls()
+        self._usable_bytes = 0
 
     def _shares(self, whole_name: str, whole: float, parts: dict[str, float]) -> dict[str, float]:
         """What percentage of one counter's gain each of the others gained."""
@@ -134,12 +139,25 @@ class Host:
         limit = self._cgroup.memory_limit_bytes
         return limit if limit and limit < psutil.virtual_memory().total else None
 
-    def memory(self) -> dict[str, float]:
+    def poll_memory(self) -> dict[str, float]:
+        """Its values come with the window's."""
         limit = self._memory_limit_bytes
         used = self._cgroup.memory_used_bytes() if limit else None
         if limit is None or used is None:
-            used, limit = machine_memory.used_and_total_bytes()
-        return {"system_memory_usage_megabytes": used / MEGABYTE, "system_memory_usage_percentage": 100 * used / limit}
+            used, limit = machine_memory.used_and_total_bytes(self._meminfo)
+        self._usable_bytes = limit
+        self._used_bytes.add(used)
+        return {}
+
+    def memory(self) -> dict[str, Stats]:
+        seconds = self._used_bytes.take()
+        if not seconds:
+            return {}
+        used = stats_of(seconds)
+        return {
+            "system_memory_usage_megabytes": in_units(used, MEGABYTE),
+            "system_memory_usage_percentage": as_percentage(used, self._usable_bytes),
+        }
 
     def out_of_memory(self) -> dict[str, Unknown]:
         kills = self._counters.gain("oom", self._cgroup.oom_kills())

@@ -38,8 +38,10 @@ _RENDEZVOUS = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_I
 
 def _number(variables: Mapping[str, str], *names: str) -> int | None:
     """The value of the first of these variables that holds a number."""
-    texts = (variables.get(name, "") for name in names)
-    return next((int(text) for text in texts if re.fullmatch(r"[0-9]{1,9}", text)), None)
+    for name in names:
+        if (text := variables.get(name)) and re.fullmatch(r"[0-9]{1,9}", text):
+            return int(text)
+    return None
 
 
 def _node_number(variables: Mapping[str, str], *names: str) -> int | None:
@@ -91,11 +93,14 @@ def detect(variables: Mapping[str, str] = os.environ) -> Rank:
 
 def _from_launcher(variables: Mapping[str, str]) -> Rank:
     for launcher in _LAUNCHERS:
-        rank, size = _number(variables, *launcher.rank), _number(variables, *launcher.world_size)
+        size = _number(variables, *launcher.world_size)
+        if size is None:
+            continue
+        rank = _number(variables, *launcher.rank)
         is_torch = launcher.name == "torch"
         if is_torch and rank is None and not _number(variables, *launcher.node):
             rank = _number(variables, "LOCAL_RANK")  # Lightning's own launcher, on node 0
-        if rank is None or size is None or rank >= size:
+        if rank is None or rank >= size:
             continue
         # A batch script has Slurm's variables too, but is one process.
         in_batch_script = "SLURM_JOB_NODELIST" in variables and "SLURM_STEP_ID" not in variables

@@ -125,7 +125,7 @@ class Session:
         if not self._ranks_due.has_passed:
             return 0.1
         is_young = self._age_s < _YOUTH_S
-        has_steps = self.record.attempt.steps_file(self.record.rank.rank).exists()
+        has_steps = self.record.has_log(kinds.STEPS)
         needs_watching = self.leader is None or self.leader.needs_watching
         return _TICK_S if is_young or has_steps or needs_watching else joining.HEARTBEAT_S
 

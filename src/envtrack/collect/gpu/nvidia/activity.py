@@ -57,6 +57,11 @@ class Activity:
             raise nvml.Unsupported("not supported")
         return [nvml.query("GpmSampleAlloc"), nvml.query("GpmSampleAlloc")]
 
+    @property
+    def busy_percentage(self) -> float | None:
+        """The share of the last window in which the GPU had any work."""
+        return self._figures.get("graphics_activity_percentage")
+
     def of_window(self) -> dict[str, float]:
         """A window too short for the driver, as a run's last can be, repeats the figures before."""
         is_first = self._sampled_at is None

@@ -8,7 +8,7 @@ from functools import partial
 
 from envtrack.collect.gpu import answering
 from envtrack.collect.gpu.nvidia import choosing, nvml
-from envtrack.collect.gpu.nvidia.gauges import SM_CLOCK
+from envtrack.collect.gpu.nvidia.queries import SM_CLOCK, total_memory_bytes
 from envtrack.collect.gpu.nvidia.visibility import VARIABLE
 from envtrack.model.errors import Unknown
 from envtrack.runtime.tasks import Deadline, Task
@@ -47,7 +47,7 @@ _FACTS: dict[str, Reader] = {
     "name": lambda gpu: gpu.ask("GetName", own=True),
     "uuid": lambda gpu: gpu.ask("GetUUID", own=True),
     "index": lambda gpu: gpu.ask("GetIndex"),
-    "memory_bytes": lambda gpu: gpu.memory().total,
+    "memory_bytes": total_memory_bytes,
     "compute_capability": lambda gpu: "{}.{}".format(*gpu.ask("GetCudaComputeCapability")),
     "power_limit_watts": lambda gpu: gpu.ask("GetEnforcedPowerLimit") / 1000,
     "max_sm_clock_megahertz": lambda gpu: gpu.ask("GetMaxClockInfo", SM_CLOCK),

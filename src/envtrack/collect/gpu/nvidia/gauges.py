@@ -1,29 +1,26 @@
-"""The readings of a GPU that take one cheap query and no memory of the last."""
+"""The readings of a GPU that are polled at every interval, and given as a window's lowest, mean and highest."""
 
 from __future__ import annotations
 
-from envtrack.collect.counters import MEGABYTE
-from envtrack.collect.gpu.nvidia import nvml
-
-_CORE_SENSOR = 0
-SM_CLOCK, _MEMORY_CLOCK = 1, 2
+from envtrack.collect.gpu.nvidia import nvml, queries
+from envtrack.collect.polls import Polls, stats_of
+from envtrack.model.window import Stats
 
 
-def memory(gpu: nvml.Device) -> dict[str, float]:
-    sizes = gpu.memory()
-    used, total = sizes.used, sizes.total
-    if not total:
-        raise nvml.Unsupported("not supported")
-    return {"memory_usage_megabytes": used / MEGABYTE, "memory_usage_percentage": 100 * used / total}
+class Gauge:
+    """Holds a query, and its answers in the open window. One thread at a time reads a GPU."""
 
+    def __init__(self, gpu: nvml.Device, calls: tuple[queries.Call, ...]) -> None:
+        self.query = queries.Query(gpu, calls)
+        self.polls = Polls()
 
-def temperature(gpu: nvml.Device) -> dict[str, float]:
-    return {"temperature_celsius": gpu.ask_new_or_old("GetTemperatureV", "GetTemperature", _CORE_SENSOR)}
+    def poll(self) -> None:
+        self.polls.add(self.query.ask())
 
-
-def sm_clock(gpu: nvml.Device) -> dict[str, float]:
-    return {"sm_clock_megahertz": gpu.ask("GetClockInfo", SM_CLOCK)}
+    def of_window(self, name: str) -> dict[str, Stats]:
+        seconds = self.polls.take()
+        return {name: stats_of(seconds)} if seconds else {}
 
 
 def memory_clock(gpu: nvml.Device) -> dict[str, float]:
-    return {"memory_clock_megahertz": gpu.ask("GetClockInfo", _MEMORY_CLOCK)}
+    return {"memory_clock_megahertz": gpu.ask("GetClockInfo", queries.MEMORY_CLOCK)}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,7 @@ _NO_DRIVER = {
     9: "the NVIDIA driver is not loaded",
     12: "no NVIDIA driver is installed (its NVML library was not found)",
 }
-_MISMATCH = 18
+_MISMATCH, _WRONG_VERSION = 18, 25
 _starting = threading.Lock()
 
 
@@ -38,6 +38,9 @@ class NothingYet(Unknown):
 
 class Lost(Unknown):
     """The GPU is gone. Using its handle again can crash the process."""
+
+    def __init__(self) -> None:
+        super().__init__("the GPU is lost")
 
 
 def library() -> Any:
@@ -67,19 +70,31 @@ def query(function: str, *arguments: object) -> Any:
     try:
         answer = getattr(_started(), "nvml" + function)(*arguments)
     except Exception as error:  # noqa: BLE001 - not all of pynvml's errors are NVMLErrors
-        code = getattr(error, "value", None)
-        if code == _LOST:
-            raise Lost("the GPU is lost") from None
-        if code in (_NOT_FOUND, _TIMEOUT):
-            raise NothingYet("not found") from None
-        if code == _NOT_SUPPORTED:
-            raise NoSuchFeature("not supported") from None
-        if code == _NO_PERMISSION:
-            raise Unsupported("not permitted") from None
-        if code in (None, _INVALID_ARGUMENT, _NO_FUNCTION):
-            raise Unsupported("not supported") from None
-        raise Unknown(f"NVML: {error}") from None
+        raise _failure(getattr(error, "value", None)) from None
     return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
+
+
+def c_function(function: str) -> Callable[..., int]:
+    """`nvml<function>` of the C library that pynvml has loaded. It returns NVML's code, which is 0 for success."""
+    try:
+        found: Callable[..., int] = getattr(_started().nvmlLib, "nvml" + function)
+    except AttributeError:
+        raise _failure(_NO_FUNCTION) from None
+    return found
+
+
+def _failure(code: int | None) -> Unknown:
+    if code == _LOST:
+        return Lost()
+    if code in (_NOT_FOUND, _TIMEOUT):
+        return NothingYet("not found")
+    if code == _NOT_SUPPORTED:
+        return NoSuchFeature("not supported")
+    if code == _NO_PERMISSION:
+        return Unsupported("not permitted")
+    if code in (None, _INVALID_ARGUMENT, _NO_FUNCTION, _WRONG_VERSION):
+        return Unsupported("not supported")
+    return Unknown(f"NVML: {_started().NVMLError(code)}")
 
 
 def handle_by_uuid(uuid: str) -> Any:
@@ -105,8 +120,7 @@ class Device:
     def __init__(self, number: int, identity: int | str) -> None:
         self.number = number
         self._identity = identity
-        self._working_names: dict[str, str] = {}
-        self._is_lost = False
+        self.is_lost = False
 
     @remembered
     def handle(self) -> Any:
@@ -134,42 +148,27 @@ class Device:
 
     def query(self, function: str, *arguments: object) -> Any:
         """A query about this GPU. Once the GPU is lost, the driver is not asked again."""
-        if self._is_lost:
-            raise Lost("the GPU is lost")
+        if self.is_lost:
+            raise Lost
         try:
             return query(function, *arguments)
         except Lost:
-            self._is_lost = True
+            self.is_lost = True
             raise
 
     def ask(self, function: str, *arguments: object, own: bool = False) -> Any:
         """Call `nvmlDevice<function>` on the whole GPU or, with `own`, on the job's share of it."""
         return self.query("Device" + function, self.handle if own else self.board, *arguments)
 
-    def ask_new_or_old(self, new: str, old: str, *arguments: object) -> Any:
-        """CUDA 13 renamed some calls. Old drivers lack the new name, and future ones may lack the old."""
-        try:
-            return self.ask(self._working_names.get(new, new), *arguments)
-        except Unsupported:
-            self._working_names[new] = old
-            return self.ask(old, *arguments)
+    def failure(self, code: int) -> Unknown:
+        """What to raise if a `c_function` has returned that code for this GPU."""
+        self.is_lost |= code == _LOST
+        return _failure(code)
 
     def fields(self, *ids: int) -> list[float | None]:
         """Field values in one call. Each is None if it alone failed."""
         answers = self.ask("GetFieldValues", list(ids))
         return [None if field.nvmlReturn else value_of(field.valueType, field.value) for field in answers]
-
-    def memory(self) -> Any:
-        """Version 2 leaves out what the driver reserves, as nvidia-smi does."""
-        return self.ask("GetMemoryInfo", *self._memory_version, own=True)
-
-    @remembered
-    def _memory_version(self) -> tuple[int, ...]:
-        try:
-            self.ask("GetMemoryInfo", version := _started().nvmlMemory_v2, own=True)
-        except (AttributeError, Unsupported):
-            return ()
-        return (version,)
 
 
 def instances(handle: Any) -> Iterator[Any]:

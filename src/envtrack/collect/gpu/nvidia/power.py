@@ -10,14 +10,17 @@ from __future__ import annotations
 import contextlib
 
 from envtrack.collect.counters import Counters
-from envtrack.collect.gpu.nvidia import nvml
+from envtrack.collect.gpu.nvidia import nvml, queries
 from envtrack.collect.gpu.remembered import remembered
-from envtrack.model.window import Increment
+from envtrack.collect.polls import Polls, as_percentage, in_units, stats_of
+from envtrack.model.errors import Unknown
+from envtrack.model.window import Increment, Reading
 from envtrack.runtime import clock
 
 _AVERAGED_OVER_S = 1.0
 _LAST_CAPABILITY_WITH_INSTANT_POWER = (8, 0)  # the A100's
 _LIMIT_FRESH_S = 60.0
+_MOST_STEADY_CHANGE = 0.05
 
 
 class Power:
@@ -26,7 +29,11 @@ class Power:
     def __init__(self, gpu: nvml.Device, interval_s: float) -> None:
         self._gpu = gpu
         self._interval_s = interval_s
-        self._read_at: float | None = None
+        self._query = queries.Query(gpu, queries.MILLIWATTS)
+        self._polls = Polls()
+        self._latest_milliwatts: int | None = None
+        self.is_steady = False
+        """Whether the latest poll was within 5% of the one before."""
         self._limit_watts: float | None = None
         self._limit_read_at: float | None = None
         self._counters = Counters()
@@ -40,22 +47,35 @@ class Power:
             return False
         return is_averaged and self._interval_s <= _AVERAGED_OVER_S
 
-    def sample(self) -> dict[str, float]:
-        watts, now = self._gpu.ask("GetPowerUsage") / 1000, clock.monotonic()
-        readings = {"power_usage_watts": watts}
-        if self._limit_read_at is None or now - self._limit_read_at >= _LIMIT_FRESH_S:
-            self._limit_read_at = now
-            with contextlib.suppress(nvml.Unsupported):
-                self._limit_watts = self._gpu.ask("GetEnforcedPowerLimit") / 1000
-        if self._limit_watts:
-            readings["power_usage_percentage"] = 100 * watts / self._limit_watts
-        if self._read_at is not None and self._sum_is_energy:
-            readings["energy_joules"] = Increment(watts * (now - self._read_at))
-        self._read_at = now
+    def poll(self) -> None:
+        self.is_steady = False
+        milliwatts, before = self._query.ask(), self._latest_milliwatts
+        self.is_steady = before is not None and abs(milliwatts - before) <= _MOST_STEADY_CHANGE * before
+        self._latest_milliwatts = milliwatts
+        self._polls.add(milliwatts)
+
+    def of_window(self) -> dict[str, Reading]:
+        seconds = self._polls.take()
+        if not seconds:
+            return {}
+        watts, polled_s = in_units(stats_of(seconds), 1000), sum(seconds.values())
+        readings: dict[str, Reading] = {"power_usage_watts": watts}
+        if limit_watts := self._limit():
+            readings["power_usage_percentage"] = as_percentage(watts, limit_watts)
+        if polled_s and self._sum_is_energy:
+            readings["energy_joules"] = Increment(watts.mean * polled_s)
         return readings
 
+    def _limit(self) -> float | None:
+        now = clock.monotonic()
+        if self._limit_read_at is None or now - self._limit_read_at >= _LIMIT_FRESH_S:
+            self._limit_read_at = now
+            with contextlib.suppress(Unknown):  # the polls are still good, and they report a GPU that is lost
+                self._limit_watts = self._gpu.ask("GetEnforcedPowerLimit") / 1000
+        return self._limit_watts
+
     def counted_energy(self) -> dict[str, float]:
-        power_is_readable = self._read_at is not None
+        power_is_readable = self._latest_milliwatts is not None
         if power_is_readable and self._sum_is_energy:
             return {}
         gain = self._counters.gain("energy", self._gpu.ask("GetTotalEnergyConsumption"))

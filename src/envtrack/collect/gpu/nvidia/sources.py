@@ -1,13 +1,14 @@
-"""The sources of one NVIDIA GPU: one for the cheap readings, and one for those that are taken once a window."""
+"""The sources of one NVIDIA GPU: one that polls the cheap readings, and one that gives all readings of a window."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
 
-from envtrack.collect.gpu.nvidia import activity, gauges, nvml
+from envtrack.collect.gpu.nvidia import activity, gauges, nvml, queries
 from envtrack.collect.gpu.nvidia.health import Health
 from envtrack.collect.gpu.nvidia.link import Link
+from envtrack.collect.gpu.nvidia.memory import Memory
 from envtrack.collect.gpu.nvidia.power import Power
 from envtrack.collect.gpu.nvidia.processes import Processes
 from envtrack.collect.gpu.nvidia.throttling import Throttling
@@ -19,7 +20,8 @@ from envtrack.model.errors import Unknown
 from envtrack.plugins.hookspecs import Source
 from envtrack.settings import Settings
 
-Reader = Callable[[], Mapping[str, object]]
+Reader = Callable[[], Mapping[str, object] | None]
+"""A poll returns None. Its values come with the window's."""
 _EXPECTED = ("utilization", "memory", "power", "temperature")  # many GPUs lack the other readings
 
 
@@ -33,31 +35,36 @@ class NvidiaGpu:
 
     def sources(self, settings: Settings, job: ProcessTree | None) -> list[Source]:
         gpu = self._device
-        utilization, power = Utilization(gpu, settings.interval), Power(gpu, settings.interval)
-        throttling, health = Throttling(gpu), Health(gpu)
+        requested = [group for group in activity.GROUPS if group in settings.metrics]
+        activity_name, gpm = " or ".join(requested) or "activity", activity.Activity(gpu, requested)
+        utilization, power = Utilization(gpu, settings, gpm), Power(gpu, settings.interval)
+        memory, throttling, health = Memory(gpu, settings.interval, power), Throttling(gpu), Health(gpu)
+        temperature, sm_clock = gauges.Gauge(gpu, queries.CELSIUS), gauges.Gauge(gpu, queries.SM_MEGAHERTZ)
         each_interval: dict[str, Reader] = {
             "utilization": utilization.keep_up,
-            "memory": partial(gauges.memory, gpu),
-            "power": power.sample,
-            "temperature": partial(gauges.temperature, gpu),
-            "clock": partial(gauges.sm_clock, gpu),
-            "throttling": throttling.poll,
+            "power": power.poll,
+            "memory": memory.poll,
+            "temperature": temperature.poll,
+            "clock": sm_clock.poll,
+            "throttling": throttling.gauge.poll,
         }
-        requested = [group for group in activity.GROUPS if group in settings.metrics]
-        activity_name = " or ".join(requested) or "activity"
         each_window: dict[str, Reader] = {
+            activity_name: gpm.of_window,  # first, because the utilization is checked against it
             "utilization": utilization.of_window,
+            "memory": memory.of_window,
+            "power": power.of_window,
+            "temperature": partial(temperature.of_window, "temperature_celsius"),
+            "clock": partial(sm_clock.of_window, "sm_clock_megahertz"),
             "energy": power.counted_energy,
             "throttling": throttling.of_window,
             "link": Link(gpu, utilization).check,
             "xid": health.xids,
             "ecc": health.ecc,
-            activity_name: activity.Activity(gpu, requested).of_window,
         }
         if "clocks" in settings.metrics:
             each_window["memory clock"] = partial(gauges.memory_clock, gpu)
         if job:
-            processes = Processes(gpu, job)
+            processes = Processes(gpu, job, memory)
             each_window |= {"job memory": processes.job_memory, "other processes": processes.others_share}
         return [
             Source(self._name, _Readers(self._name, each_interval, _EXPECTED).sample),
@@ -65,10 +72,10 @@ class NvidiaGpu:
         ]
 
     def utilization_sources(self, settings: Settings) -> list[Source]:
-        utilization = Utilization(self._device, settings.interval)
+        utilization = Utilization(self._device, settings)
         each_interval = _Readers(self._name, {"utilization": utilization.keep_up}, _EXPECTED)
         each_window = _Readers(self._name, {"utilization": utilization.of_window})
-        memory = _Readers(self._name, {"memory": partial(gauges.memory, self._device)})
+        memory = _Readers(self._name, {"memory": Memory(self._device, settings.interval).now})
         return [
             Source(self._name, each_interval.sample),
             WindowSource(self._name, lambda: each_window.sample() or memory.sample()),  # MIG has no utilization
@@ -84,18 +91,19 @@ class _Readers:
     def __init__(self, gpu_name: str, readers: Mapping[str, Reader], expected: Collection[str] = ()) -> None:
         """Dropping a reader is a problem to report only if it is `expected`."""
         self._prefix = gpu_name + "_"
-        self._readers = dict(readers)
+        self._readers = tuple(readers.items())
         self._expected = expected
 
     def sample(self) -> dict[str, object]:
         """Under the name "" is what went wrong with the whole GPU."""
         readings: dict[str, object] = {}
-        for name, read in list(self._readers.items()):
+        for name, read in self._readers:
             try:
-                for quantity, value in read().items():
-                    readings[self._prefix + quantity if quantity else ""] = value
+                if values := read():
+                    for quantity, value in values.items():
+                        readings[self._prefix + quantity if quantity else ""] = value
             except nvml.Unsupported as why:
-                del self._readers[name]
+                self._readers = tuple(each for each in self._readers if each[0] != name)
                 if name in self._expected:
                     readings[name] = why
             except nvml.Lost as why:

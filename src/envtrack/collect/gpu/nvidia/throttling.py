@@ -6,10 +6,9 @@ between two polls, but take 1 ms. They are read once a window while there is tro
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 from envtrack.collect.counters import Counters
-from envtrack.collect.gpu.nvidia import nvml
+from envtrack.collect.gpu.nvidia import nvml, queries
+from envtrack.collect.gpu.nvidia.gauges import Gauge
 from envtrack.collect.gpu.remembered import remembered
 from envtrack.runtime import clock
 
@@ -28,23 +27,16 @@ class Throttling:
 
     def __init__(self, gpu: nvml.Device) -> None:
         self._gpu = gpu
-        self._seconds: defaultdict[int, float] = defaultdict(float)  # by the reasons that were in force
-        self._polled_at: float | None = None
+        self.gauge = Gauge(gpu, queries.THROTTLING_REASONS)
+        self._seconds: dict[int, float] = {}  # of the last window, by the reasons that were in force
         self._counters = Counters()
         self._counters_due_at = 0.0
         self._counters_exist = True
 
-    def poll(self) -> dict[str, float]:
-        """Call this at every interval. Its values come with the window's."""
-        in_force = self._gpu.ask_new_or_old("GetCurrentClocksEventReasons", "GetCurrentClocksThrottleReasons")
-        now = clock.monotonic()
-        self._seconds[in_force] += 0.0 if self._polled_at is None else now - self._polled_at
-        self._polled_at = now
-        return {}
-
     def of_window(self) -> dict[str, float]:
+        self._seconds = self.gauge.polls.take()
         if not self._seconds:
-            self.poll()
+            return {}
         shares = {
             "thermal": self._polled(_THERMAL),
             "power_brake": self._polled(_POWER_BRAKE),
@@ -62,7 +54,6 @@ class Throttling:
             }
             throttled = max(shares.values())
         shares["power_cap"] = self._polled(_POWER_CAP)
-        self._seconds.clear()
         readings = {f"throttle_{reason}_percentage": share for reason, share in shares.items()}
         return {**readings, "throttled_percentage": throttled}
 

@@ -3,19 +3,36 @@
 One query tells only of the last fifth of a second or so, and would miss most of a bursty load. The driver also keeps
 those values in a buffer of about 14 s. Reading that takes 2 ms, however few are new, so it is read once a window, and
 in between only if it would otherwise overflow. At an interval of a fifth of a second or less, it is not needed.
+
+Nor is it needed for a steady load on a GPU with GPM, whose counters give the window's true share of busy time. A query
+every few seconds is then enough, as long as the answers agree with that share. If they do not, the buffer still has the
+whole window.
 """
 
 from __future__ import annotations
 
-from envtrack.collect.gpu.nvidia import nvml
+from envtrack.collect.gpu.nvidia import nvml, queries
+from envtrack.collect.gpu.nvidia.activity import Activity
+from envtrack.collect.polls import Rest
 from envtrack.model.window import Fold, Increment, Reading, Stats
 from envtrack.runtime import clock
+from envtrack.settings import Settings
 
 _UTILIZATION_SAMPLES, _WHOLE_BUFFER = 1, 0
 _SAMPLE_PERIOD_S = 0.2
 _LONGEST_TRUSTED_SPAN_S = 14.0  # a jump of the driver's clock can make the buffer look longer than it is
 _OVERFLOW_MARGIN_S = 0.5
 _CLOCK_TOLERANCE_S = 2.0
+_MOST_STEADY_SPREAD = 0.1
+_MOST_STEADY_ERROR = 0.03  # on an H100, steady training at 96% was busy for 98% of the time
+_IDLE_BUSY_PERCENTAGE = 0.1  # an idle GPU's counters are not exactly 0
+
+
+def is_steady(utilization: Stats, busy_percentage: float | None) -> bool:
+    """Whether the values lie within a tenth of their mean, and that mean within 3% of what GPM has counted."""
+    if busy_percentage is None or utilization.max - utilization.min > _MOST_STEADY_SPREAD * utilization.mean:
+        return False
+    return abs(utilization.mean - busy_percentage) <= max(_MOST_STEADY_ERROR * utilization.mean, _IDLE_BUSY_PERCENTAGE)
 
 
 class _Buffer:
@@ -35,6 +52,13 @@ class _Buffer:
 
     def overflows_within(self, seconds: float) -> bool:
         return self._read_at is None or clock.monotonic() + seconds + _OVERFLOW_MARGIN_S > self._read_at + self._span_s
+
+    def pass_over(self) -> None:
+        """What the buffer has gained up to now is never to be given."""
+        now = clock.monotonic()
+        if self._read_at is not None:
+            self._newest_us += round((now - self._read_at) * 1e6)
+            self._read_at = now
 
     def new_values(self) -> list[float]:
         now, last_read_at = clock.monotonic(), self._read_at
@@ -67,32 +91,47 @@ class _Buffer:
 class Utilization:
     """Holds the values of the open window. One thread at a time reads a GPU."""
 
-    def __init__(self, gpu: nvml.Device, interval_s: float) -> None:
-        self._gpu = gpu
-        self._interval_s = interval_s
-        self._buffer = _Buffer(gpu, is_needed=interval_s > _SAMPLE_PERIOD_S)
+    def __init__(self, gpu: nvml.Device, settings: Settings, gpm: Activity | None = None) -> None:
+        self._latest = queries.Query(gpu, queries.UTILIZATION).ask
+        self._interval_s = settings.interval
+        self._buffer = _Buffer(gpu, is_needed=settings.interval > _SAMPLE_PERIOD_S)
+        self._gpm = gpm
+        self._rest = Rest(settings.interval)
+        self._polls: list[float] | None = None
+        """Those of the open window, while they may stand in for the buffer."""
         self._window = Fold()
         self._added_at: float | None = None
         self.last_mean = 0.0
         """Of the last window, in percent."""
 
-    def keep_up(self) -> dict[str, Reading]:
-        """Call this at every interval. It usually does nothing, and its values come with the window's."""
+    def keep_up(self) -> None:
+        """Call this at every interval."""
         if not self._buffer.is_filling:
             self._add([self._latest()])
         elif self._buffer.overflows_within(self._interval_s):
+            self._polls = None  # GPM has counted the whole window, and cannot vouch for a part
             self._read_buffer()
-        return {}
+        elif self._polls is not None and not self._rest.goes_on():
+            self._rest.begin()
+            self._polls.append(self._latest())
 
     def of_window(self) -> dict[str, Reading]:
-        self._read_buffer()
+        """Call this after GPM's `of_window`."""
+        busy_percentage = self._gpm.busy_percentage if self._gpm else None
+        polls, self._polls = self._polls, None
+        if polls == []:
+            polls.append(self._latest())
+        if polls and is_steady(_stats(polls), busy_percentage):
+            self._buffer.pass_over()
+            self._add(polls)
+        else:
+            self._read_buffer()
         window, self._window = self._window, Fold()
         stats = window.stats()
         self.last_mean = stats["utilization_percentage"].mean
+        if is_steady(stats["utilization_percentage"], busy_percentage):
+            self._polls = []
         return {**stats, **{name: Increment(total) for name, total in window.sums.items()}}
-
-    def _latest(self) -> float:
-        return float(self._gpu.ask("GetUtilizationRates").gpu)
 
     def _read_buffer(self) -> None:
         self._add(self._buffer.new_values() or [self._latest()])
@@ -102,7 +141,11 @@ class Utilization:
         elapsed_s = 0.0 if self._added_at is None else now - self._added_at
         self._added_at = now
         readings: dict[str, Reading] = {
-            "utilization_percentage": Stats(min(values), sum(values) / len(values), max(values)),
+            "utilization_percentage": _stats(values),
             "idle_seconds": Increment(elapsed_s * values.count(0) / len(values)),
         }
         self._window.add(readings, elapsed_s)
+
+
+def _stats(values: list[float]) -> Stats:
+    return Stats(min(values), sum(values) / len(values), max(values))
