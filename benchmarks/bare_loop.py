@@ -1,4 +1,4 @@
-"""The least that envtrack's readings could cost: the same calls of the driver, with no checks, files or delivery."""
+"""The least that envtrack's readings could cost: its calls under a steady load, with no checks, files or delivery."""
 
 import itertools
 import time
@@ -34,7 +34,10 @@ def main():
     for second in itertools.count(1):
         time.sleep(1)
         for gpu in gpus:
-            nvml.nvmlDeviceGetMemoryInfo(gpu)
+            if second % 3 == 0:
+                nvml.nvmlDeviceGetUtilizationRates(gpu)
+            if second % 10 in (0, 3, 6, 9):
+                nvml.nvmlDeviceGetMemoryInfo(gpu)
             nvml.nvmlDeviceGetPowerUsage(gpu)
             nvml.nvmlDeviceGetTemperature(gpu, 0)
             nvml.nvmlDeviceGetClockInfo(gpu, 1)
@@ -43,9 +46,12 @@ def main():
             continue
         psutil.cpu_times(), psutil.virtual_memory(), psutil.disk_io_counters(), psutil.net_io_counters()
         for gpu in gpus:
-            nvml.nvmlDeviceGetSamples(gpu, 1, 0)
-            nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
             nvml.nvmlDeviceGetFieldValues(gpu, [3, 4])
+            if second % 60 == 0:
+                nvml.nvmlDeviceGetComputeRunningProcesses(gpu)
+                nvml.nvmlDeviceGetFieldValues(gpu, [269, 270, 271])
+            if not activity:
+                nvml.nvmlDeviceGetSamples(gpu, 1, 0)
         for gpu, samples in activity:
             nvml.nvmlGpmSampleGet(gpu, samples[0])
             samples.reverse()

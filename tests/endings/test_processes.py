@@ -1,5 +1,6 @@
 """Real programs that fail, hang and pause, with a local journal."""
 
+import os
 import signal
 import sys
 import time
@@ -9,6 +10,7 @@ import pytest
 
 import envtrack
 from envtrack.journal import kinds
+from envtrack.runtime.lifetime import Lifetime
 from support.processes import BIN, python, run, script, started, wait_for
 from support.runs import all_attempts, everything_on_disk
 
@@ -181,3 +183,14 @@ steps(5)
         assert process.wait() == 0
     (attempt,) = all_attempts()
     assert attempt.files(kinds.SEEN.name) and not attempt.files(kinds.TROUBLE.name) | attempt.files(kinds.FROZEN.name)
+
+
+@pytest.mark.parametrize(("is_exiting", "status", "code"), [(True, 9, -9), (True, 0, None), (False, 19, None)])
+def test_a_process_that_is_still_dying_already_gives_its_signal(monkeypatch, is_exiting, status, code):
+    """A main thread may exit by itself with 0, and a stopped process shows the signal that stopped it."""
+    lifetime = Lifetime(os.getpid())
+    fields = lifetime._status_fields()
+    fields[6], fields[49] = b"4194308" if is_exiting else b"4194304", b"%d" % status
+    monkeypatch.setattr(lifetime, "_status_fields", lambda: fields)
+    assert lifetime.exit_code() == code
+    lifetime.close()

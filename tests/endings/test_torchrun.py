@@ -10,7 +10,7 @@ import envtrack
 from support.processes import BIN, free_port, script, started, wait_for
 
 JOBS = """\
-import os, time, torch, torch.distributed as dist, envtrack
+import os, torch, torch.distributed as dist, envtrack
 dist.init_process_group("gloo")
 rank, one = dist.get_rank(), torch.ones(1)
 
@@ -44,10 +44,7 @@ tracking = envtrack.attach(dir="killed", hang_after=1000, window=0.5)
 train(tracking)
 if rank == 1:
     wait_for("killed-0"), os.kill(os.getpid(), 9)
-try:
-    train(tracking)
-finally:
-    time.sleep(60)  # until torchrun ends it: had it closed at once, the monitor might miss the other's signal
+train(tracking)
 """
 
 

@@ -46,15 +46,6 @@ def side_names(why: Why) -> tuple[str, ...]:
     return ("before", "after") if why.before else ("earlier", "later")
 
 
-def drift_text(why: Why) -> str:
-    assert why.drift
-    return why.drift.speed.text.replace("Slower", f"Slower from about step {why.drift.step:,} on", 1)
-
-
-def verdict_text(why: Why) -> str:
-    return drift_text(why) if why.drift and why.before is None else why.speed.text
-
-
 def has_new_causes(why: Why) -> bool:
     """Whether the slowdown within the run has other causes than that against the earlier run."""
     known = {(cause.kind, cause.where) for cause in why.speed.causes}
@@ -98,10 +89,10 @@ class _Text:
         names = [_run(each, now) for each in (why.after, why.before) if each]
         head = " against ".join(names) if why.before else f"{names[0]}, with no earlier run to compare it with"
         ending = ending_lines(why.ending, self._wrapped, self._style)
-        blocks = [self._wrapped(head), ending, self._verdict(verdict_text(why), why.speed)]
+        blocks = [self._wrapped(head), ending, self._verdict(why.speed_text, why.speed)]
         blocks.append(self._causes(why.speed))
         if why.drift and why.before:
-            blocks.append(self._verdict(drift_text(why), why.drift.speed))
+            blocks.append(self._verdict(why.drift.text, why.drift.speed))
             blocks.append(self._causes(why.drift.speed) if has_new_causes(why) else [])
         blocks.append(result_lines(why.result, self._wrapped, lambda text: self._style(text, "strong")))
         blocks.append(list(self._parts(why)))

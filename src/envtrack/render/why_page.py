@@ -21,10 +21,10 @@ _WIDE_ENOUGH_FOR_A_LABEL = 0.12
 def verdict_html(why: Why) -> Html:
     """It brings its own style and script. The verdict and the first cause fit into the first 150 pixels."""
     speed = why.speed
-    answer: list[str] = [_headline(why.with_baselines_name(words.verdict_text(why)), speed), _causes(speed)]
+    answer: list[str] = [_headline(why.with_baselines_name(why.speed_text), speed), _causes(speed)]
     if why.drift and why.before:
         answer += [
-            _headline(words.drift_text(why), why.drift.speed),
+            _headline(why.drift.text, why.drift.speed),
             _causes(why.drift.speed) if words.has_new_causes(why) else "",
         ]
     answer.append(result_html(why.result))

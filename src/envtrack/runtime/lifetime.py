@@ -77,10 +77,16 @@ class Lifetime:
         return not self.wait(30 if is_dying else 0)  # a large process is slow to die
 
     def exit_code(self) -> int | None:
-        """Negative for a signal. None if its parent has reaped it and the kernel does not remember."""
+        """Negative for a signal. None if it lives, or if its parent has reaped it and the kernel does not remember.
+
+        Any thread may ask. A failure is known as soon as the process begins to die, before its sockets close.
+        """
         fields = self._status_fields()
-        if len(fields) > _EXIT_STATUS and fields[_STATE] == b"Z":
-            return os.waitstatus_to_exitcode(int(fields[_EXIT_STATUS]))
+        if len(fields) > _EXIT_STATUS:
+            status = int(fields[_EXIT_STATUS])
+            is_failing = status and int(fields[_FLAGS]) & _IS_EXITING
+            if fields[_STATE] == b"Z" or is_failing:
+                return os.waitstatus_to_exitcode(status)
         if self.pidfd is not None and sys.platform == "linux":
             import fcntl
 

@@ -58,14 +58,17 @@ class Why(NamedTuple):
         return verdict.replace(", against ", f", against {self.before.name[:60]}'s ", 1) if self.before else verdict
 
     @property
+    def speed_text(self) -> str:
+        """A run with no other to compare with is compared with its own earlier part, if it has slowed down."""
+        return self.drift.text if self.drift and self.before is None else self.speed.text
+
+    @property
     def note(self) -> str:
         """The verdict in a sentence or two."""
         speed, sentences = self.speed, []
-        verdict = speed.text.partition(". ")[0].removesuffix(".")
+        verdict = self.speed_text.partition(". ")[0].removesuffix(".")
         if self.before:
             verdict = self.with_baselines_name(verdict)
-        elif self.drift:
-            verdict = verdict.replace("Slower", f"Slower from about step {self.drift.step:,} on", 1)
         sentences.append(f"{verdict}.")
         if speed.causes:
             cause = speed.causes[0]

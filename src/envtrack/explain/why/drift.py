@@ -22,6 +22,10 @@ class Drift(NamedTuple):
     """About where the slower part begins."""
     speed: Speed
 
+    @property
+    def text(self) -> str:
+        return self.speed.text.replace("Slower", f"Slower from about step {self.step:,} on", 1)
+
 
 def drift_in(stretch: Stretch) -> Drift | None:
     if stretch.pace == WHOLE_RUN:

@@ -12,15 +12,20 @@ from types import FrameType
 from envtrack.model.last_state import Thread
 from envtrack.model.profile import Frame, Stack
 from envtrack.record.trainer.observing.other_threads import current_frames, frames_of
-from envtrack.record.trainer.observing.stacks import is_own_code, roots, shown_path
+from envtrack.record.trainer.observing.stacks import (
+    INNERMOST,
+    MOST_NAME_LENGTH,
+    OUTERMOST,
+    is_own_code,
+    roots,
+    shown_path,
+)
 from envtrack.redaction import Redactor
 
 RawFrame = tuple[str, str, int]
 """A path, a function and a line."""
 
-_OUTERMOST, _INNERMOST = 40, 80
 _MOST_THREADS = 256
-_MOST_NAME_LENGTH = 120
 _BEFORE_A_MODULE = re.compile(r".*[/\\]((site|dist)-packages|python3\.\d+t?|Lib)[/\\]")
 _OURS = re.compile(r"(.*[/\\])?(envtrack(_torch|_mlflow|_wandb)[/\\]\w+|envtrack[/\\](record|runtime)[/\\].*)\.py")
 _OUR_THREADS_START = re.compile(r".*envtrack[/\\]runtime[/\\]threads\.py")
@@ -55,7 +60,7 @@ class Describer:
 
     def stack(self, frames: Iterable[RawFrame]) -> Stack:
         kept = [frame for frame in frames if not _OURS.fullmatch(frame[0])]
-        del kept[_OUTERMOST:-_INNERMOST]
+        del kept[OUTERMOST:-INNERMOST]
         return tuple(self._frame(*frame) for frame in kept)
 
     def other_threads(self, trainer: int) -> tuple[Thread, ...]:
@@ -69,7 +74,7 @@ class Describer:
         )
 
     def _name(self, text: str) -> str:
-        return self.redactor.text(text)[-_MOST_NAME_LENGTH:]
+        return self.redactor.text(text)[-MOST_NAME_LENGTH:]
 
     def _frame(self, path: str, function: str, line: int) -> Frame:
         """Unlike in a profile, a library's frame has its line too."""

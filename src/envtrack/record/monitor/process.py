@@ -14,7 +14,7 @@ import os
 import sys
 from collections import deque
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -40,13 +40,20 @@ _OTHER_RANKS_WAIT_S = 1.0
 _IDLE_S = 3.0  # the next run of a sweep finds the monitor still there
 
 
+class _Exit(NamedTuple):
+    pid: int
+    at: float
+    """By the monotonic clock."""
+    code: int | None
+
+
 class _Watchers:
     """Owns the threads that wait: for orders, for the trainer's end, and for that of each of the node's ranks."""
 
     def __init__(self, trainer: int, pids: list[int]) -> None:
         self.orders: SimpleQueue[dict[str, Any]] = SimpleQueue()
-        self.exits: deque[tuple[int, float, int | None]] = deque()
-        """Each rank's pid, the monotonic time of its end, and its exit code."""
+        self._exits: deque[_Exit] = deque()
+        self._living: dict[int, Lifetime] = {}
         self._trainer: Lifetime | None = None
         with contextlib.suppress(psutil.NoSuchProcess):
             self._trainer = Lifetime(trainer)
@@ -79,10 +86,24 @@ class _Watchers:
     def _watch_rank(self, pid: int) -> None:
         """A launcher ends all ranks within a moment of the first, so only exact times tell which one that was."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            rank = Lifetime(pid)
+            rank = self._living[pid] = Lifetime(pid)
             while not rank.wait(3600):
                 continue
-            self.exits.append((pid, clock.monotonic(), rank.exit_code()))
+            self._note_exit(pid, rank.exit_code())
+
+    def _note_exit(self, pid: int, code: int | None) -> None:
+        now = clock.monotonic()
+        if self._living.pop(pid, None):  # of two threads, one gets it
+            self._exits.append(_Exit(pid, now, code))
+
+    def look_for_dying_ranks(self) -> None:
+        """A rank's sockets close before it has ended, so our trainer may fail and close its run in between."""
+        for pid, rank in list(self._living.items()):
+            if code := rank.exit_code():
+                self._note_exit(pid, code)
+
+    def new_exits(self) -> list[_Exit]:
+        return [self._exits.popleft() for _ in range(len(self._exits))]
 
 
 class _Monitor:
@@ -145,6 +166,7 @@ class _Monitor:
         if freezes := self._freezes.pop(file, None) if close else self._freezes.get(file):
             freezes.settle()
         clock.sleep(max(recording.opened_at + _SHORTEST_RECORDING_S - clock.monotonic(), 0))
+        self._watchers.look_for_dying_ranks()
         self._sample(everything=True)
         recording.cut()
         self._pass_on_unwritten(file, recording)
@@ -159,7 +181,7 @@ class _Monitor:
         self._problems += problems
         for problem in problems:
             self._say(problem=problem)
-        exits = [self._watchers.exits.popleft() for _ in range(len(self._watchers.exits))]
+        exits = self._watchers.new_exits()
         for file, recording in self._recordings.items():
             for pid, at, code in exits:
                 recording.note("exit", str(pid), "" if code is None else ending.of_exit_code(code).text, at)

@@ -21,8 +21,9 @@ from envtrack.redaction import Redactor
 MOST_STACKS = 10_000
 """Beyond that, a new stack counts as the longest known one that it starts with."""
 _MOST_REMEMBERED = 5_000
-_OUTERMOST, _INNERMOST = 40, 80
-_MOST_NAME_LENGTH = 120
+OUTERMOST, INNERMOST = 40, 80
+"""The frames that are kept of a deeper stack."""
+MOST_NAME_LENGTH = 120
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _NOTEBOOK_CELL = re.compile(r"ipykernel_\d+[/\\]|<ipython-input")
@@ -53,8 +54,8 @@ class Stacks:
         positions, activities = self._walk(thread, with_looks)
         if not positions:
             return None
-        if len(positions) > _OUTERMOST + _INNERMOST:
-            del positions[_INNERMOST:-_OUTERMOST]
+        if len(positions) > OUTERMOST + INNERMOST:
+            del positions[INNERMOST:-OUTERMOST]
         frames = []
         for code, offset, variables in reversed(positions):
             key = code.co_filename, code.co_name, code.co_firstlineno, offset
@@ -125,11 +126,11 @@ class Stacks:
         meanings = self._observations.meanings
         activity = next((means for glob, means in meanings if fnmatchcase(f"{module}:{code.co_name}", glob)), "")
         if not is_own_code(code.co_filename, module):
-            return Frame(module[:_MOST_NAME_LENGTH], function[:_MOST_NAME_LENGTH], activity=activity)
+            return Frame(module[:MOST_NAME_LENGTH], function[:MOST_NAME_LENGTH], activity=activity)
         key = code.co_filename, code.co_name, code.co_firstlineno
         line = (self._lines.get(key) or self._lines.setdefault(key, Lines(code))).at(offset)
         texts = (module, function, shown_path(code.co_filename, self._roots), line.calls)
-        module, function, file, calls = (self.redactor.text(text)[-_MOST_NAME_LENGTH:] for text in texts)
+        module, function, file, calls = (self.redactor.text(text)[-MOST_NAME_LENGTH:] for text in texts)
         return Frame(module, function, file, line.number, calls, line.digest, activity)
 
 
