@@ -21,13 +21,19 @@ WARM_UP_S, SPAN_S = 75, 180
 SERVER = "import mlflow; "
 SQLITE = "import mlflow; mlflow.set_tracking_uri(f'sqlite:///{os.getpid()}.db'); "
 OURS = "import envtrack; envtrack.attach(mlflow.start_run())"
+OURS_IN_WANDB = "import wandb, envtrack; envtrack.attach(wandb.init(settings={'x_disable_stats': True}))"
+NOT_OBSERVING = "os.environ['ENVTRACK_OBSERVE'] = 'false'; "
+BURSTS = "os.environ['SIMNVML_FAULT'] = 'burst'; "
 MLFLOWS = "mlflow.start_run(log_system_metrics=True)"
 EVERY_SECOND = "mlflow.set_system_metrics_sampling_interval(1); "
 PROGRAMS = {
     "ours, into a server": SERVER + OURS,
     "ours, into sqlite": SQLITE + OURS,
-    "ours, not observing, into sqlite": SQLITE + OURS.replace("start_run())", "start_run(), observe=False)"),
-    "ours, into W&B": "import wandb, envtrack; envtrack.attach(wandb.init(settings={'x_disable_stats': True}))",
+    "ours, into W&B": OURS_IN_WANDB,
+    "ours, not observing, into a server": SERVER + NOT_OBSERVING + OURS,
+    "ours, not observing, into sqlite": SQLITE + NOT_OBSERVING + OURS,
+    "ours, not observing, into W&B": NOT_OBSERVING + OURS_IN_WANDB,
+    "ours, not observing, under bursts": SQLITE + NOT_OBSERVING + BURSTS + OURS,
     "MLflow's every second, into a server": SERVER + EVERY_SECOND + MLFLOWS,
     "MLflow's every second, into sqlite": SQLITE + EVERY_SECOND + MLFLOWS,
     "MLflow's at its default, into a server": SERVER + MLFLOWS,
@@ -124,23 +130,28 @@ def monitor_rows(uses, count):
     """What is required differs between one GPU and eight."""
     gpus = _gpus(count)
     cpu = {name: use.cpu for name, use in uses.items()}
-    for name in ("ours, into W&B", "W&B's every second", "W&B's at its default"):
+    for name in ("ours, into W&B", "ours, not observing, into W&B", "W&B's every second", "W&B's at its default"):
         cpu[name] -= cpu["W&B without a monitor"]
 
-    def row(store, peer, must=None):
-        return Row(f"Monitor CPU into {store}, {gpus}", cpu[f"ours, into {store}"], cpu[peer], "ms/s", peer, must)
+    def row(ours, peer, must=None):
+        return Row(f"CPU of {ours}, {gpus}", cpu[ours], cpu[peer], "ms/s", peer, must)
 
+    # The peers only monitor. Observing the trainer has a budget and a benchmark of its own, and is shown beside them.
     for store in ("a server", "sqlite", "W&B"):
         mlflow_store = "a server" if store == "W&B" else store
-        for peer in (f"MLflow's every second, into {mlflow_store}", "W&B's every second"):
-            yield row(store, peer, 4 if count == 1 else None)
-        yield row(store, f"MLflow's at its default, into {mlflow_store}", 0.7 if count == 1 else None)
-        yield row(store, "a bare loop", 0.5 if count == 8 else None)
+        peers = {
+            f"MLflow's every second, into {mlflow_store}": 4 if count == 1 else None,
+            "W&B's every second": 4 if count == 1 else None,
+            f"MLflow's at its default, into {mlflow_store}": 0.7 if count == 1 else None,
+            "a bare loop": 0.5 if count == 8 else None,
+        }
+        for peer, must in peers.items():
+            yield row(f"ours, not observing, into {store}", peer, must)
+            yield row(f"ours, into {store}", peer)
     for peer in ("MLflow's every second, into sqlite", "MLflow's at its default, into sqlite"):
-        alone = cpu["ours, not observing, into sqlite"]
-        yield Row(f"The same with `observe=false`, into sqlite, {gpus}", alone, cpu[peer], "ms/s", peer)
-    yield row("W&B", "W&B's at its default")
-    yield row("a server", "nvitop's collector")
+        yield row("ours, not observing, under bursts", peer)
+    yield row("ours, into W&B", "W&B's at its default")
+    yield row("ours, into a server", "nvitop's collector")
     ours, wandb = uses["ours, into a server"], uses["W&B's every second"].helpers_megabytes
     yield Row(f"The monitor process's CPU, {gpus}", ours.monitor_cpu, cpu["a bare loop"], "ms/s", "a bare loop")
     yield Row(f"The monitor process's memory, {gpus}", ours.monitor_megabytes, wandb, "MB", "W&B's processes", 2)
