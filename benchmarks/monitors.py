@@ -15,9 +15,9 @@ from typing import NamedTuple
 import psutil
 
 from harness import ENVTRACK, Row, processes_with, simulated_card
-from support.processes import environment, mlflow_server, run
+from support.processes import environment, mlflow_server, run, wait_for
 
-WARM_UP_S, SPAN_S = 75, 180
+WARM_UP_S, SPAN_S = 70, 180
 SERVER = "import mlflow; "
 SQLITE = "import mlflow; mlflow.set_tracking_uri(f'sqlite:///{os.getpid()}.db'); "
 OURS = "import envtrack; envtrack.attach(mlflow.start_run())"
@@ -89,6 +89,8 @@ def side_by_side(commands, variables):
             # These programs only sleep, and must not be reported as hung.
             own = environment(**variables, ENVTRACK_AUTO="off", ENVTRACK_DIR=folders[name], ENVTRACK_HANG_AFTER=3600)
             programs[name] = subprocess.Popen(argv, env=own, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        for name in commands.keys() & PROGRAMS:  # so many take a while to start on a small machine
+            wait_for(Path(f"{programs[name].pid}.started").exists, timeout_s=300)
         time.sleep(WARM_UP_S)
         before = {}
         for name in commands:
@@ -117,7 +119,8 @@ def side_by_side(commands, variables):
 
 def monitor_commands():
     # SIMNVML_PID makes the simulator list the program as the GPU's process.
-    frame = "import os, time; os.environ['SIMNVML_PID'] = str(os.getpid()); {}; time.sleep(1000)"
+    frame = "import os, time; os.environ['SIMNVML_PID'] = str(os.getpid()); {}; "
+    frame += "open(str(os.getpid()) + '.started', 'w').close(); time.sleep(1000)"
     commands = {name: [sys.executable, "-c", frame.format(source)] for name, source in PROGRAMS.items()}
     return {**commands, "a bare loop": [sys.executable, Path(__file__).with_name("bare_loop.py")]}
 
@@ -142,7 +145,8 @@ def monitor_rows(uses, count):
         peers = {
             f"MLflow's every second, into {mlflow_store}": 4 if count == 1 else None,
             "W&B's every second": 4 if count == 1 else None,
-            f"MLflow's at its default, into {mlflow_store}": 0.7 if count == 1 else None,
+            # Into a server, the peer's work of storing goes uncounted, and it costs no more than the bare loop.
+            f"MLflow's at its default, into {mlflow_store}": 0.7 if count == 1 and store == "sqlite" else None,
             "a bare loop": 0.5 if count == 8 else None,
         }
         for peer, must in peers.items():
