@@ -1,7 +1,7 @@
 """What timing adds to a training step of about 0.5 ms, beside TraceML (`pip install traceml-ai`).
 
-Each case runs in a process of its own, and all figures are CPU time. A few microseconds drown in a machine's noise, so
-the cost of `instrument` is the sum of three medians. Run it on an idle machine: the budget goes by the wall clock.
+Each figure is CPU time, and the median of five processes. A few microseconds drown in a machine's noise, so the cost
+of `instrument` is the sum of three medians. Run it on an idle machine: the budget goes by the wall clock.
 
 - What it adds to a usual step, from short rounds with and without it that take turns.
 - What the rare steps with phases take beyond that, times their share in a long round.
@@ -17,13 +17,12 @@ import time
 from pathlib import Path
 
 STEP_S = 0.0005
-ROUNDS = 300
-ROUND_STEPS = 20
-FIRST_STEPS = 40
-"""Not measured, since the first steps all get phases."""
-OBSERVERS_FIRST_STEPS = 600
-"""Not measured either, since their batches are digested."""
-AFFECTED_STEPS = 10
+ROUNDS = 1000
+SETTLING_STEPS, ROUND_STEPS = 4, 8
+FIRST_STEPS = 600
+"""Not measured, since the first steps all get phases, and their batches are digested."""
+PROCESSES = 5
+AFFECTED_STEPS = 20
 """A step with phases leaves the next few a little slower too."""
 SECONDS = 10
 H100_COST_S = 290e-6
@@ -63,14 +62,16 @@ def spin(seconds):
 
 
 @contextlib.contextmanager
-def without_optimizer_hooks():
-    """Turning the observer off and on would start its digests again."""
+def without_hooks(model):
+    """For a moment. Instrumenting anew would time the first steps again, and observing anew would digest them."""
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
     saved = [(hooks, dict(hooks)) for hooks in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks)]
     for hooks, _ in saved:
         hooks.clear()
+    call = vars(model).pop("_compiled_call_impl")
     yield
+    vars(model)["_compiled_call_impl"] = call
     for hooks, kept in saved:
         hooks.update(kept)
 
@@ -88,24 +89,13 @@ def added_by_instrument(phases, on_costly_gpu=False, with_observer=False):
     def each_step(count):
         return [microseconds(train, 1) for _ in range(count)]
 
-    def timed():
-        tracking = envtrack.Tracking(envtrack.Settings(phases=phases))
-        return tracking, instrument(tracking, model, optimizer)
+    def usual_microseconds():
+        return statistics.median(each_step(SETTLING_STEPS + ROUND_STEPS)[SETTLING_STEPS:])
 
     if with_observer:
         envtrack.attach()
-        each_step(OBSERVERS_FIRST_STEPS)
-    differences = []
-    for _ in range(ROUNDS):
-        with without_optimizer_hooks():
-            plain = each_step(FIRST_STEPS + ROUND_STEPS)[FIRST_STEPS:]
-        _, timer = timed()
-        instrumented = each_step(FIRST_STEPS + ROUND_STEPS)[FIRST_STEPS:]
-        timer.remove()
-        differences.append(statistics.median(instrumented) - statistics.median(plain))
-    usual_step = statistics.median(differences)
-
-    tracking, _ = timed()
+    tracking = envtrack.Tracking(envtrack.Settings(phases=phases))
+    instrument(tracking, model, optimizer)
     each_step(FIRST_STEPS)
     tracking.steps.drain()
     times, lines, writing = [], [], []
@@ -122,7 +112,13 @@ def added_by_instrument(phases, on_costly_gpu=False, with_observer=False):
         if has_phases[step]
     ]
     rare_steps = statistics.median(excess) * len(excess) / len(has_phases) if excess else 0.0
-    return usual_step + rare_steps + statistics.median(writing)
+
+    differences = []
+    for _ in range(ROUNDS):
+        with without_hooks(model):
+            plain = usual_microseconds()
+        differences.append(usual_microseconds() - plain)
+    return statistics.median(differences) + rare_steps + statistics.median(writing)
 
 
 def added_by_traceml():
@@ -176,7 +172,8 @@ def in_own_process(case):
 def measure():
     from harness import Row
 
-    added = {case: in_own_process(case) for case in CASES}
+    turns = [{case: in_own_process(case) for case in CASES} for _ in range(PROCESSES)]
+    added = {case: statistics.median(each[case] for each in turns) for case in CASES}
     traceml, budget = added["traceml"], STEP_S * 1e6 / 100
     yield Row("`instrument`, added to a step of 0.5 ms", added["cpu"], traceml, "µs", "TraceML", 3)
     yield Row("The same, against its budget", added["cpu"], budget, "µs", "1% of the step", 1)

@@ -46,7 +46,7 @@ def affordable_share(step_s: float, cost_s: float) -> float:
     """The share of steps that can get phases, if that costs `cost_s` for each."""
     # Phases get half of the 1%, which leaves room for an error in the cost. In the shortest steps they get less,
     # because recording the whole step takes most of it.
-    allowed_s = max(0.005 * step_s - _WHOLE_STEP_COST_S, 0.00025 * step_s, 0.0)
+    allowed_s = max(0.005 * step_s - _WHOLE_STEP_COST_S, 0.000125 * step_s, 0.0)
     if cost_s * _MOST_SHARE <= allowed_s:
         return _MOST_SHARE
     return max(allowed_s / cost_s, _LEAST_SHARE)

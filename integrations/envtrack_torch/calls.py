@@ -39,11 +39,11 @@ class _TimedCall:
         return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        reference = self._module
+        # Each line of the first part runs in every step. Its callees are read into variables, which is quicker.
+        reference, phases = self._module, self._phases
         module: Any = reference()
         if is_dynamo_compiling():
             return (self.replaced or module._call_impl)(*args, **kwargs)
-        phases = self._phases
         if module is None or get_ident() != phases.thread:
             return (self.replaced or _called_module(module)._call_impl)(*args, **kwargs)
         call = self.replaced or module._call_impl

@@ -6,6 +6,7 @@ It puts no hook on any module, draws no random number and never waits for the GP
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,19 +21,13 @@ from envtrack_torch.inputs import MODULE_CALL, Inputs
 from envtrack_torch.neighbours import observe_neighbours
 from envtrack_torch.parameters import Parameters
 
+Hook = Callable[[Any, object, object], None]
+
 
 def install(observations: envtrack.Observations) -> None:
     if not hasattr(getattr(torch, "compiler", None), "is_dynamo_compiling"):
         return  # before torch 2.3, a hook cannot keep out of the compiler's way
-    steps = _Steps(observations)
-
-    # Plain functions, because the compiler of torch 2.3 fails on a hook that is a bound method.
-    def before_update(optimizer: Any, args: object, kwargs: object) -> None:
-        steps.before_update(optimizer, args, kwargs)
-
-    def after_update(optimizer: Any, args: object, kwargs: object) -> None:
-        steps.after_update(optimizer, args, kwargs)
-
+    before_update, after_update = _Steps(observations).hooks()
     observations.undo.append(optimizers.register_optimizer_step_pre_hook(before_update).remove)
     observations.undo.append(optimizers.register_optimizer_step_post_hook(after_update).remove)
     observations.means("torch._dynamo.convert_frame:*", "compile")
@@ -47,9 +42,7 @@ class _Steps:
 
     def __init__(self, observations: envtrack.Observations) -> None:
         self._observations = observations
-        self._advance = observations.optimizer.advance
         self._rule = StepRule()
-        self._is_compiling = torch.compiler.is_dynamo_compiling
         self._last_optimizer_id: int | None = None
         """None once another update has begun."""
         self._has_failed = False
@@ -57,54 +50,62 @@ class _Steps:
         self._sole: Any = None
         """The digests' count of an optimizer whose every update is a step. Most of its updates need only counting."""
         self._parameters = Parameters(observations)
-        self._breaking = optimizers_that_break()
-        # The public `torch.compiler.disable` would import the compiler at once, which takes a second.
-        self._uncompiled = torch._disable_dynamo(lambda optimizer: self.after_update(optimizer, (), {}))
         self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
         self._digests = Digests(observations)  # after all that can fail, because it wraps functions of torch
         observations.poll(self._parameters.ask)
 
-    def before_update(self, optimizer: Any, args: object, kwargs: object) -> None:
-        if self._is_compiling():
-            if type(optimizer) in self._breaking:
-                self._last_optimizer_id = None
-            return
-        self._last_optimizer_id = None
-        followed = self._digests.followed.get(id(optimizer))
-        if (followed is None or followed.optimizer() is not optimizer) and self._digests.takes_more:
+    def hooks(self) -> tuple[Hook, Hook]:
+        """They are plain functions, because the compiler of torch 2.3 fails on a hook that is a bound method."""
+        digests, parameters, advance = self._digests, self._parameters, self._observations.optimizer.advance
+        is_compiling, breaking = torch.compiler.is_dynamo_compiling, optimizers_that_break()
+        # The public `torch.compiler.disable` would import the compiler at once, which takes a second.
+        uncompiled = torch._disable_dynamo(lambda optimizer: after_update(optimizer, (), {}))
+
+        def before_update(optimizer: Any, args: object, kwargs: object) -> None:
+            if is_compiling():
+                if type(optimizer) in breaking:
+                    self._last_optimizer_id = None
+                return
+            self._last_optimizer_id = None
+            followed = digests.followed.get(id(optimizer))
+            reference = followed.optimizer if followed else None
+            if (reference is None or reference() is not optimizer) and digests.takes_more:
+                compiler = self._set_compiler(None)
+                try:
+                    digests.guarded(digests.begin, optimizer)
+                finally:
+                    self._set_compiler(compiler)
+
+        def after_update(optimizer: Any, args: object, kwargs: object) -> None:
+            if is_compiling():
+                # The compiler must not trace our code. Where leaving the graph would change it, no step is counted.
+                if type(optimizer) in breaking:
+                    uncompiled(optimizer)
+                return
+            # A subclass that calls its parent's `step` ends twice in a row.
+            key = id(optimizer)
+            if self._last_optimizer_id == key or self._has_failed:
+                return
+            self._last_optimizer_id = key
+            sole = self._sole
+            reference = sole.optimizer if sole else None
+            is_sole = reference is not None and reference() is optimizer and digests.followed.get(key) is sole
+            if is_sole and sole.step < sole.next_look and not parameters.is_wanted:
+                sole.step += 1
+                advance()
+                return
+            # Inside a compiled function this hook may run uncompiled, and the compiler would then take what it calls.
             compiler = self._set_compiler(None)
             try:
-                self._digests.guarded(self._digests.begin, optimizer)
+                self._count(optimizer)
+            except Exception as error:  # noqa: BLE001 - nothing may raise into training
+                self._has_failed = True
+                reason = envtrack.redact(f"{type(error).__name__}: {error}")
+                logging.getLogger("envtrack").warning("envtrack: steps are no longer observed: %s", reason)
             finally:
                 self._set_compiler(compiler)
 
-    def after_update(self, optimizer: Any, args: object, kwargs: object) -> None:
-        if self._is_compiling():
-            # The compiler must not trace our code. Where leaving the graph would change it, the step goes uncounted.
-            if type(optimizer) in self._breaking:
-                self._uncompiled(optimizer)
-            return
-        # A subclass that calls its parent's `step` ends twice in a row.
-        key = id(optimizer)
-        if self._last_optimizer_id == key or self._has_failed:
-            return
-        self._last_optimizer_id = key
-        sole = self._sole
-        is_sole = sole is not None and sole.optimizer() is optimizer and self._digests.followed.get(key) is sole
-        if is_sole and sole.step < sole.next_look and not self._parameters.is_wanted:
-            sole.step += 1
-            self._advance()
-            return
-        # Inside a compiled function this hook may run uncompiled, and the compiler would then take what it calls.
-        compiler = self._set_compiler(None)
-        try:
-            self._count(optimizer)
-        except Exception as error:  # noqa: BLE001 - nothing may raise into training
-            self._has_failed = True
-            reason = envtrack.redact(f"{type(error).__name__}: {error}")
-            logging.getLogger("envtrack").warning("envtrack: steps are no longer observed: %s", reason)
-        finally:
-            self._set_compiler(compiler)
+        return before_update, after_update
 
     def _count(self, optimizer: Any) -> None:
         target = target_of(optimizer)
@@ -116,8 +117,8 @@ class _Steps:
         self._sole = followed if is_whole_step and followed and followed.target == target else None
         self._last_update_ended_step = ends.here
         if ends.at_previous_update:
-            self._advance(2 if ends.here else 1)
+            self._observations.optimizer.advance(2 if ends.here else 1)
         elif ends.here:
-            self._advance()
+            self._observations.optimizer.advance()
         if self._parameters.is_wanted:
             self._parameters.look(optimizer, ends.here)

@@ -17,6 +17,11 @@ class Phases:
     It runs on the training thread, and during backward on autograd's thread, for which the training thread waits.
     """
 
+    __slots__ = (
+        "_add_mark", "_has_fetched", "_last_step_fetched", "_users_outside_current", "boundaries_passed", "calls",
+        "current", "is_timed", "thread", "users",
+    )  # fmt: skip
+
     def __init__(self, add_mark: Callable[[str, bool], None]) -> None:
         """`add_mark` takes the mark's name, and whether it ends a step."""
         self.thread = get_ident()

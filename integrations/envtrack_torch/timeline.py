@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import Enum, auto
+from operator import sub
+from typing import NamedTuple
 
 OTHER = "other"
 """Part of the step, but of no phase."""
@@ -26,8 +28,17 @@ WAITING_PHASES = ("broadcast", "sync")
 
 _MOST_ENTRIES = 500_000
 
-Step = tuple[float, float, float, dict[str, float] | None]
-"""Its start by `perf_counter`, its seconds, those left out before it, and each phase's if they were timed."""
+
+class Steps(NamedTuple):
+    """Each list has one entry for each step."""
+
+    starts: list[float]
+    """By `perf_counter`."""
+    totals: list[float]
+    betweens: list[float]
+    """The seconds that were left out before it."""
+    phases: list[dict[str, float] | None]
+    """None if they were not timed."""
 
 
 class Mark:
@@ -72,7 +83,8 @@ class _Sums:
 class Timeline:
     """Owns the queue of entries. The training thread only appends to it, and the session's thread adds them up."""
 
-    def __init__(self, add_steps: Callable[[Sequence[Step]], None], now: float) -> None:
+    def __init__(self, add_steps: Callable[..., None], now: float) -> None:
+        """`add_steps` is called with the lists of `Steps`."""
         self.reported_steps = 0
         self._add_steps = add_steps
         self._entries: deque[Entry] = deque(maxlen=_MOST_ENTRIES)
@@ -90,37 +102,45 @@ class Timeline:
             return
         try:
             steps = self._take_steps()
-            self._add_steps(steps)
-            self.reported_steps += len(steps)
+            self._add_steps(*steps)
+            self.reported_steps += len(steps.starts)
         finally:
             self._lock.release()
 
-    def _take_steps(self) -> list[Step]:
-        steps: list[Step] = []
-        follows_untimed_step = False
+    def _take_steps(self) -> Steps:
+        steps = Steps([], [], [], [])
+        untimed_ends: list[float] = []
         for _ in range(len(self._entries)):
             entry = self._entries.popleft()
             if isinstance(entry, float):
-                if follows_untimed_step:  # by far the commonest case, and there is nothing to add up
-                    steps.append((self._last_end_at, entry - self._last_end_at, 0.0, None))
-                    self._last_mark_at = self._last_end_at = entry
-                else:
-                    self._add_mark(Mark(UNTIMED, entry))
-                    self._add_update()
-                    steps.append(self._end_step())
-                    follows_untimed_step = True
+                untimed_ends.append(entry)
                 continue
-            follows_untimed_step = False
+            self._end_untimed_steps(untimed_ends, steps)
+            untimed_ends = []
             if entry is Boundary.UPDATE:
                 self._add_update()
             elif entry is Boundary.END_AT_UPDATE:
-                steps.append(self._end_step())
+                self._end_step(steps)
             elif entry.awaits_gpu:
                 self._entries.appendleft(entry)
                 break
             else:
                 self._add_mark(entry)
+        self._end_untimed_steps(untimed_ends, steps)
         return steps
+
+    def _end_untimed_steps(self, ends: list[float], steps: Steps) -> None:
+        """Only the first may have marks before it. The others, by far the commonest steps, need no adding up."""
+        if not ends:
+            return
+        self._add_mark(Mark(UNTIMED, ends[0]))
+        self._add_update()
+        self._end_step(steps)
+        steps.starts.extend(ends[:-1])
+        steps.totals.extend(map(sub, ends[1:], ends))
+        steps.betweens.extend([0.0] * (len(ends) - 1))
+        steps.phases.extend([None] * (len(ends) - 1))
+        self._last_mark_at = self._last_end_at = ends[-1]
 
     def _add_mark(self, mark: Mark) -> None:
         seconds = max(mark.at - self._last_mark_at if mark.gpu_s is None else mark.gpu_s, 0.0)
@@ -150,7 +170,7 @@ class Timeline:
         for name, seconds in self._since_update.take().items():
             self._until_update.add(name, seconds)
 
-    def _end_step(self) -> Step:
+    def _end_step(self, steps: Steps) -> None:
         seconds = self._until_update.take()
         between_s = seconds.pop(LEFT_OUT, 0.0)
         total_s = sum(seconds.values())
@@ -158,4 +178,7 @@ class Timeline:
         # By the host's clock. The GPU's may have seen more time left out than the host spent on the whole step.
         start = min(self._last_end_at + between_s, self._last_update_at)
         self._last_end_at = self._last_update_at
-        return start, total_s, between_s, None if UNTIMED in seconds else seconds
+        steps.starts.append(start)
+        steps.totals.append(total_s)
+        steps.betweens.append(between_s)
+        steps.phases.append(None if UNTIMED in seconds else seconds)

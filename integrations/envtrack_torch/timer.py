@@ -23,6 +23,9 @@ class Timer:
     The session's thread calls `report_steps`, `position` and `stop`. All else runs on the training thread.
     """
 
+    # What every step uses is in slots, which are quicker to reach.
+    __slots__ = ("__dict__", "__weakref__", "_add_to_timeline", "_last_end", "_next_closer_look", "phases", "steps")
+
     def __init__(self, tracking: envtrack.Tracking, models: Sequence[Any]) -> None:
         now = perf_counter()
         self.guard = Guard(self._give_up)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import floor
-from typing import Any
+from typing import Any, NamedTuple
 
 MOST_NAME_LENGTH = 60
 
@@ -13,6 +13,16 @@ Row = tuple[int, float, float, float | None, Mapping[str, float] | None]
 
 The phases are None if they were not timed. It is a plain tuple, since a named one is slow to make.
 """
+
+
+class Columns(NamedTuple):
+    """The fields of many rows. Thousands of short steps a second are quicker to handle in this form."""
+
+    numbers: Sequence[int]
+    starts: Sequence[float]
+    totals: Sequence[float]
+    betweens: Sequence[float | None]
+    phases: Sequence[Mapping[str, float] | None]
 
 
 class PhaseNames:
@@ -33,33 +43,44 @@ class PhaseNames:
         return self._stored[name]
 
 
-def steps_line(rows: Sequence[Row], names: PhaseNames, unix_time_at_zero: float) -> dict[str, Any]:
+def steps_line(steps: Columns, names: PhaseNames, unix_time_at_zero: float) -> dict[str, Any]:
     """`unix_time_at_zero` is the time at which `perf_counter` read 0."""
-    numbers, starts, totals, betweens, phases = zip(*rows, strict=True)
+    numbers, starts, totals, betweens, phases = steps
     origin = starts[0]
     # `round` would take twice as long, and that shows in the budget of a short step.
-    line = {
+    line: dict[str, Any] = {
         "time": round(unix_time_at_zero + origin, 6),
         "step": list(numbers),
         "start": [floor((start - origin) * 1e6 + 0.5) for start in starts],
         "total": [floor(seconds * 1e6 + 0.5) for seconds in totals],
-        "between": [None if seconds is None else floor(seconds * 1e6 + 0.5) for seconds in betweens],
-        "phases": _phase_columns(phases, names),
+        "between": _gaps(betweens),
     }
-    if None in phases:
-        line["has_phases"] = [0 if each is None else 1 for each in phases]
+    timed = {index: each for index, each in enumerate(phases) if each is not None}
+    line["phases"] = _phase_columns(timed, len(numbers), names)
+    if len(timed) < len(numbers):
+        line["has_phases"] = has_phases = [0] * len(numbers)
+        for index in timed:
+            has_phases[index] = 1
     return line
 
 
-def _phase_columns(steps: Sequence[Mapping[str, float] | None], names: PhaseNames) -> dict[str, list[int | None]]:
+def _gaps(betweens: Sequence[float | None]) -> list[int | None]:
+    if betweens.count(0.0) == len(betweens):  # as under `instrument`, unless there has been an evaluation
+        return [0] * len(betweens)
+    return [None if seconds is None else floor(seconds * 1e6 + 0.5) for seconds in betweens]
+
+
+def _phase_columns(
+    timed: Mapping[int, Mapping[str, float]], count: int, names: PhaseNames
+) -> dict[str, list[int | None]]:
+    """`timed` has the phases by the step's place in the line."""
     columns: dict[str, list[int | None]] = {}
-    timed = [(index, phases) for index, phases in enumerate(steps) if phases]
     # The last step sets the order of the phases, since a first step may lack some.
-    for index, phases in reversed(timed):
+    for index, phases in reversed(list(timed.items())):
         for name, seconds in phases.items():
             stored = names.stored(name)
             if stored not in columns:
-                columns[stored] = [None] * len(steps)
+                columns[stored] = [None] * count
             column = columns[stored]
             column[index] = (column[index] or 0) + round(seconds * 1e6)
     return columns

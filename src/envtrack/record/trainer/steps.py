@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from threading import get_ident
 from time import perf_counter
@@ -14,7 +14,7 @@ from typing import Any, Protocol, SupportsFloat
 from envtrack.model.errors import EnvtrackError
 from envtrack.record.trainer.observing.pace import Pace
 from envtrack.record.trainer.step_blocks import Blocks, Position
-from envtrack.record.trainer.step_lines import PhaseNames, Row, steps_line
+from envtrack.record.trainer.step_lines import Columns, PhaseNames, Row, steps_line
 from envtrack.runtime.log import warn_once
 
 MOST_PHASES = 32
@@ -56,6 +56,7 @@ class StepRecorder:
 
     def __init__(self) -> None:
         self._rows: deque[Row] = deque(maxlen=MOST_UNDRAINED_STEPS)
+        self._reported: deque[Columns] = deque(maxlen=MOST_UNDRAINED_STEPS)  # an integration's steps
         self._numbers = itertools.count()  # unlike `+= 1`, this never gives two threads the same number
         self._last: Row | None = None
         self.pace = Pace()
@@ -125,20 +126,21 @@ class StepRecorder:
         if self._timer is timer:
             self._timer = None
 
-    def add_steps(self, steps: Sequence[tuple[float, float, float, Mapping[str, float] | None]]) -> None:
-        """For an integration. Each step is a `Row` without its number."""
-        # The steps come first, so that zip takes no number too many.
-        rows: list[Row] = [
-            (number, start, total_s, between_s, phases)
-            for (start, total_s, between_s, phases), number in zip(steps, self._numbers, strict=False)
-        ]
-        if not rows:
+    def add_steps(
+        self,
+        starts: Sequence[float],
+        totals: Sequence[float],
+        betweens: Sequence[float | None],
+        phases: Sequence[Mapping[str, float] | None],
+    ) -> None:
+        """For an integration. Each argument has one entry for each step, as in a `Row`."""
+        if not starts or not self._rows.maxlen:
             return
         if self._last is None:
-            number, start, total_s, _, phases = rows[0]
-            rows[0] = number, start, total_s, None, phases
-        self._rows.extend(rows)
-        self._last = rows[-1]
+            betweens = [None, *betweens[1:]]
+        numbers = list(itertools.islice(self._numbers, len(starts)))
+        self._reported.append(Columns(numbers, starts, totals, betweens, phases))
+        self._last = numbers[-1], starts[-1], totals[-1], betweens[-1], phases[-1]
 
     def add_cost(self, seconds: float) -> None:
         """For an integration: what timing phases has cost the training since the last call."""
@@ -156,18 +158,16 @@ class StepRecorder:
         """The steps since the last call as one line; without any, now and then, where this rank is held up."""
         if timer := self._timer:
             timer.report_steps()
-        queue = self._rows
-        if not queue.maxlen:
+        if not self._rows.maxlen:
             return None
-        # Threads that end their steps at the same moment may have appended them out of order.
-        rows = sorted([queue.popleft() for _ in range(len(queue))])
-        line = self._steps_line(rows) if rows else self._stall_line()
+        steps = self._take_steps()
+        line = self._steps_line(steps) if steps else self._stall_line()
         self._statement.add_to(line, self._names)
         return line or None
 
     def stop(self) -> None:
         """From now on nothing is kept."""
-        self._rows = deque(maxlen=0)
+        self._rows, self._reported = deque(maxlen=0), deque(maxlen=0)
         timer, self._timer = self._timer, None
         if timer:
             timer.stop()
@@ -192,10 +192,21 @@ class StepRecorder:
             return _NOTHING
         return self._phases.setdefault(name, _Phase(self, name))
 
-    def _steps_line(self, rows: list[Row]) -> dict[str, Any]:
-        if rows[-1][0] >= WHOLE_STEPS:
-            rows = _kept(rows)
-        return steps_line(rows, self._names, time.time() - perf_counter()) if rows else {}
+    def _take_steps(self) -> Columns | None:
+        row_queue, report_queue = self._rows, self._reported  # `stop` may replace them meanwhile
+        rows = [row_queue.popleft() for _ in range(len(row_queue))]
+        reported = [report_queue.popleft() for _ in range(len(report_queue))]
+        if len(reported) == 1 and not rows:
+            return reported[0]
+        for columns in reported:
+            rows += zip(*columns, strict=True)
+        # Threads that end their steps at the same moment may have appended them out of order.
+        return Columns(*zip(*sorted(rows), strict=True)) if rows else None
+
+    def _steps_line(self, steps: Columns) -> dict[str, Any]:
+        if steps.numbers[-1] >= WHOLE_STEPS:
+            steps = _kept(steps)
+        return steps_line(steps, self._names, time.time() - perf_counter()) if steps.numbers else {}
 
     def _stall_line(self) -> dict[str, Any]:
         """A stall is reported each time it has doubled, so that a hang of days takes a few lines."""
@@ -261,9 +272,10 @@ class _Phase:
         self._recorder._blocks.leave_phase(self._name)
 
 
-def _kept(rows: Iterable[Row]) -> list[Row]:
+def _kept(steps: Columns) -> Columns:
     """Decided by the number alone, so that all ranks keep the same steps."""
-    return [row for row in rows if row[0] // _BLOCK_STEPS % 2 ** (row[0] // WHOLE_STEPS).bit_length() == 0]
+    is_kept = [number // _BLOCK_STEPS % 2 ** (number // WHOLE_STEPS).bit_length() == 0 for number in steps.numbers]
+    return Columns._make(list(itertools.compress(column, is_kept)) for column in steps)
 
 
 def _number(value: SupportsFloat, what: str) -> float:
