@@ -15,7 +15,7 @@ _MOST_COST_OF_A_LONG_STEP = 0.0075
 REVIEW_STEPS = 16
 """The share is set anew after so many timed steps. Until the first review it is 1."""
 _REVIEW_S = 5.0
-_WHOLE_STEP_COST_S = 4e-6
+_WHOLE_STEP_COST_S = 5e-6
 """Kept free for recording the whole step, which is too little to measure in a step, and calls nothing of CUDA."""
 _LEAST_SHARE = 0.0001
 _MOST_SHARE = 15 / 16
@@ -46,7 +46,7 @@ def affordable_share(step_s: float, cost_s: float) -> float:
     """The share of steps that can get phases, if that costs `cost_s` for each."""
     # Phases get half of the 1%, which leaves room for an error in the cost. In the shortest steps they get less,
     # because recording the whole step takes most of it.
-    allowed_s = max(0.005 * step_s - _WHOLE_STEP_COST_S, 0.000125 * step_s, 0.0)
+    allowed_s = max(0.005 * step_s - _WHOLE_STEP_COST_S, 0.00025 * step_s, 0.0)
     if cost_s * _MOST_SHARE <= allowed_s:
         return _MOST_SHARE
     return max(allowed_s / cost_s, _LEAST_SHARE)

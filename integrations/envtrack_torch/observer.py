@@ -50,6 +50,9 @@ class _Steps:
         self._sole: Any = None
         """The digests' count of an optimizer whose every update is a step. Most of its updates need only counting."""
         self._parameters = Parameters(observations)
+        self._breaking = optimizers_that_break()
+        # The public `torch.compiler.disable` would import the compiler at once, which takes a second.
+        self._uncompiled = torch._disable_dynamo(lambda hook, optimizer: hook(optimizer, (), {}))
         self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
         self._digests = Digests(observations)  # after all that can fail, because it wraps functions of torch
         observations.poll(self._parameters.ask)
@@ -57,9 +60,7 @@ class _Steps:
     def hooks(self) -> tuple[Hook, Hook]:
         """They are plain functions, because the compiler of torch 2.3 fails on a hook that is a bound method."""
         digests, parameters, advance = self._digests, self._parameters, self._observations.optimizer.advance
-        is_compiling, breaking = torch.compiler.is_dynamo_compiling, optimizers_that_break()
-        # The public `torch.compiler.disable` would import the compiler at once, which takes a second.
-        uncompiled = torch._disable_dynamo(lambda optimizer: after_update(optimizer, (), {}))
+        is_compiling, breaking, uncompiled = torch.compiler.is_dynamo_compiling, self._breaking, self._uncompiled
 
         def before_update(optimizer: Any, args: object, kwargs: object) -> None:
             if is_compiling():
@@ -80,7 +81,7 @@ class _Steps:
             if is_compiling():
                 # The compiler must not trace our code. Where leaving the graph would change it, no step is counted.
                 if type(optimizer) in breaking:
-                    uncompiled(optimizer)
+                    uncompiled(after_update, optimizer)
                 return
             # A subclass that calls its parent's `step` ends twice in a row.
             key = id(optimizer)
