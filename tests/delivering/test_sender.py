@@ -7,7 +7,7 @@ import pytest
 
 import envtrack
 from envtrack.deliver import recovery
-from envtrack.deliver.schedule import pause_after_failures_s
+from envtrack.deliver.schedule import pause_after_failures_s, pause_between_rounds_s
 from envtrack.journal.cursor import read_cursor
 from envtrack.testing import MemoryBackend
 from support.simulated_job import CountingRun, SimulatedJob
@@ -53,6 +53,13 @@ def test_a_run_whose_writes_are_cheap_gets_every_window(clock, run):
     run.costly_writes = False
     SimulatedJob(clock, run, means={f"reading_{n}": 0.0 for n in range(100)}).run_for(HOUR).end()
     assert len(run.points) == 360
+
+
+def test_costly_rounds_come_at_doubling_ages_and_then_on_the_minute():
+    ages = [0]
+    while ages[-1] < 180:
+        ages.append(ages[-1] + pause_between_rounds_s(ages[-1], 10, costly_writes=True))
+    assert ages == [0, 10, 20, 40, 60, 120, 180]
 
 
 def test_pauses_after_failures_double_up_to_a_minute():

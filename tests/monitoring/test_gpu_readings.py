@@ -1,15 +1,21 @@
 """A GPU's readings at the default rates, over simulated minutes: what they say, and what they cost the driver."""
 
+import json
+import shutil
+from ctypes import sizeof
 from itertools import pairwise
 from pathlib import Path
 
+import pynvml
 import pytest
 from pytest import approx
 
+from envtrack.collect.gpu.nvidia import queries
 from envtrack.collect.gpu.nvidia.utilization import is_steady
 from envtrack.model.window import Stats
+from support import processes
 from support.hurried_monitor import record
-from support.processes import build_simulated_nvml
+from support.processes import BIN, build_simulated_nvml
 
 pytestmark = pytest.mark.usefixtures("gpus")
 
@@ -153,3 +159,29 @@ def test_a_narrow_link_is_reported_once_and_only_for_a_busy_gpu(lanes):
     narrow = ["gpu_4: under load its PCIe link runs at generation 5 x4, of generation 5 x16"]
     assert run.problems == (narrow if lanes == 4 else [])
     assert run.calls["nvmlDeviceGetCurrPcieLinkWidth"] == (3 if lanes == 4 else 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "layout", "field", "version"),
+    [
+        (queries.USED_BYTES[0], pynvml.c_nvmlMemory_v2_t, "used", pynvml.nvmlMemory_v2),
+        (queries.USED_BYTES[1], pynvml.c_nvmlMemory_t, "used", None),
+        (queries.CELSIUS[0], pynvml.c_nvmlTemperature_v1_t, "temperature", pynvml.nvmlTemperature_v1),
+        (queries.UTILIZATION[0], pynvml.c_nvmlUtilization_t, "gpu", None),
+    ],
+)
+def test_the_buffers_of_direct_queries_are_laid_out_as_in_nvidias_own_binding(call, layout, field, version):
+    buffer = call.new_buffer()
+    ours, theirs = type(buffer).value, getattr(layout, field)
+    assert (sizeof(buffer), ours.offset, ours.size) == (sizeof(layout), theirs.offset, theirs.size)
+    assert getattr(buffer, "version", None) == version
+    assert f'"nvmlDevice{call.function}"' in Path(pynvml.__file__).read_text()
+
+
+def test_readings_work_where_another_package_named_pynvml_shadows_nvidias():
+    """Up to version 11, the package `pynvml` copies the names of a submodule, and keeps the library to that."""
+    Path("pynvml").mkdir()
+    shutil.copy(pynvml.__file__, "pynvml/nvml.py")
+    Path("pynvml/__init__.py").write_text("from .nvml import *")
+    printed = processes.run(BIN / "envtrack", "watch", "--json", "0.2", "1", PYTHONPATH=Path.cwd()).stdout
+    assert json.loads(printed)["gpu_0_power_usage_watts"] == 100

@@ -72,6 +72,15 @@ def arrive(rank, agent, *, restarts=0, age_s=1, ended=None):
     return attempt.path
 
 
+@pytest.mark.parametrize("earlier", [1799999999.123456, 1799999999.125, 1799999999.5, None, "deleted"])
+def test_a_sign_of_life_changes_only_the_ranks_time(earlier):
+    attempt, rank = start_alone(Path("home")), Rank(host='"seen_at": 1111111111.111,')
+    if earlier != "deleted":
+        attempt.write_rank(rank._replace(seen_at=earlier))
+    attempt.renew_sign_of_life(rank._replace(seen_at=1800000004.25))
+    assert attempt.ranks() == [rank._replace(seen_at=1800000004.25)]
+
+
 def test_two_jobs_with_one_key_never_mix():
     first = {arrive(rank, f"first {rank // 2}") for rank in (3, 0, 1, 2)}
     second = {arrive(rank, f"second {rank // 2}") for rank in (2, 1, 3, 0)}

@@ -5,7 +5,9 @@ Any call may hang or crash its process, so no process that trains ever imports t
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -21,6 +23,7 @@ _NO_DRIVER = {
     12: "no NVIDIA driver is installed (its NVML library was not found)",
 }
 _MISMATCH, _WRONG_VERSION = 18, 25
+_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 _starting = threading.Lock()
 
 
@@ -75,12 +78,13 @@ def query(function: str, *arguments: object) -> Any:
 
 
 def c_function(function: str) -> Callable[..., int]:
-    """`nvml<function>` of the C library that pynvml has loaded. It returns NVML's code, which is 0 for success."""
+    """`nvml<function>` of the C library. It returns NVML's code, which is 0 for success."""
+    _started()
     try:
-        found: Callable[..., int] = getattr(_started().nvmlLib, "nvml" + function)
-    except AttributeError:
+        # This finds the library that pynvml has loaded. Packages named pynvml keep theirs under different names.
+        return ctypes.CDLL(_LIBRARY)["nvml" + function]
+    except (AttributeError, OSError):
         raise _failure(_NO_FUNCTION) from None
-    return found
 
 
 def _failure(code: int | None) -> Unknown:
