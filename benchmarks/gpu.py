@@ -229,6 +229,8 @@ def measure():
     with mlflow_server(Path.cwd()) as url:
         os.environ["MLFLOW_TRACKING_URI"] = url
         yield from _readings()
-        uses = monitors.side_by_side(monitors.monitor_commands(), {})
+        commands = monitors.monitor_commands()
+        del commands[monitors.UNDER_BURSTS]  # only the simulator makes those
+        uses = monitors.side_by_side(commands, {})
         yield from monitors.monitor_rows(uses, nvml.nvmlDeviceGetCount())
     yield from _steps()

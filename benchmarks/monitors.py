@@ -24,6 +24,7 @@ OURS = "import envtrack; envtrack.attach(mlflow.start_run())"
 OURS_IN_WANDB = "import wandb, envtrack; envtrack.attach(wandb.init(settings={'x_disable_stats': True}))"
 NOT_OBSERVING = "os.environ['ENVTRACK_OBSERVE'] = 'false'; "
 BURSTS = "os.environ['SIMNVML_FAULT'] = 'burst'; "
+UNDER_BURSTS = "ours, not observing, under bursts"
 MLFLOWS = "mlflow.start_run(log_system_metrics=True)"
 EVERY_SECOND = "mlflow.set_system_metrics_sampling_interval(1); "
 PROGRAMS = {
@@ -33,7 +34,7 @@ PROGRAMS = {
     "ours, not observing, into a server": SERVER + NOT_OBSERVING + OURS,
     "ours, not observing, into sqlite": SQLITE + NOT_OBSERVING + OURS,
     "ours, not observing, into W&B": NOT_OBSERVING + OURS_IN_WANDB,
-    "ours, not observing, under bursts": SQLITE + NOT_OBSERVING + BURSTS + OURS,
+    UNDER_BURSTS: SQLITE + NOT_OBSERVING + BURSTS + OURS,
     "MLflow's every second, into a server": SERVER + EVERY_SECOND + MLFLOWS,
     "MLflow's every second, into sqlite": SQLITE + EVERY_SECOND + MLFLOWS,
     "MLflow's at its default, into a server": SERVER + MLFLOWS,
@@ -152,8 +153,9 @@ def monitor_rows(uses, count):
         for peer, must in peers.items():
             yield row(f"ours, not observing, into {store}", peer, must)
             yield row(f"ours, into {store}", peer)
-    for peer in ("MLflow's every second, into sqlite", "MLflow's at its default, into sqlite"):
-        yield row("ours, not observing, under bursts", peer)
+    if UNDER_BURSTS in cpu:
+        yield row(UNDER_BURSTS, "MLflow's every second, into sqlite")
+        yield row(UNDER_BURSTS, "MLflow's at its default, into sqlite")
     yield row("ours, into W&B", "W&B's at its default")
     yield row("ours, into a server", "nvitop's collector")
     ours, wandb = uses["ours, into a server"], uses["W&B's every second"].helpers_megabytes
