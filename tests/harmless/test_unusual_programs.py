@@ -39,6 +39,13 @@ def test_a_compute_loop_under_green_threads_is_monitored(patch, quick):
     assert (done.stdout, "envtrack:" in done.stderr) == ("finished True\n", False)
 
 
+def test_the_monitor_does_not_wait_for_the_imports_of_delivering_and_explaining():
+    """Beside a loop that holds the GIL, each module takes 15 ms to import."""
+    later = ["envtrack.explain", "envtrack.readers", "envtrack.render", "envtrack.deliver.uploader"]
+    done = python(f"import sys, envtrack.record.trainer.session; print(sys.modules.keys() & {later})")
+    assert done.stdout == "set()\n"
+
+
 def test_with_sigchld_ignored_a_failing_git_is_no_clean_checkout():
     identity = "-c user.name=a -c user.email=a@b.example"
     run("sh", "-c", f"git init -q . && git {identity} commit -qm a --allow-empty && echo junk > .git/index")

@@ -5,21 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from envtrack.deliver import isolation, peers
 from envtrack.deliver.election import Decision, decide
 from envtrack.deliver.finding import Lookout
 from envtrack.deliver.job import Job, Target
-from envtrack.deliver.rounds import Rounds
-from envtrack.deliver.sender import Sender
 from envtrack.journal.cursor import Cursor, CursorLock, Duty, cursor_file
 from envtrack.model.ending import Ending
 from envtrack.plugins.backend import Run
 from envtrack.redaction import redact
+from envtrack.runtime.forks import forks_delayed
 from envtrack.runtime.log import warn_once
 from envtrack.runtime.tasks import Deadline, reason
 from envtrack.runtime.threads import Empty, Flag, SimpleQueue, start_thread, stay_unlisted
+
+if TYPE_CHECKING:
+    from envtrack.deliver.rounds import Rounds
 
 News = Literal["run ended elsewhere", "join the job", "cursor made"]
 """What an uploader tells its session."""
@@ -117,6 +119,10 @@ class Uploader:
         warn_once("this node's record has not reached its job's run; `envtrack sync` on this node delivers it")
 
     def _deliver(self, run: Run, duty: Duty, token: str) -> None:
+        # Beside a program that always wants the GIL, these take over a second, and the monitor must not wait for them.
+        with forks_delayed():
+            from envtrack.deliver.rounds import Rounds
+            from envtrack.deliver.sender import Sender
         attempt = self._job().attempt
         path = cursor_file(attempt, run.reference, duty)
         lock = CursorLock(path)

@@ -7,12 +7,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from envtrack.collect import capture
 from envtrack.collect.probes import process_plugin  # noqa: F401 - imported here, while the trainer's forks are delayed
-from envtrack.deliver import isolation
 from envtrack.deliver.job import Job, Target
-from envtrack.deliver.uploader import News
 from envtrack.journal import joining, kinds, pruning, states
 from envtrack.journal.home import writable_home
 from envtrack.journal.locks import FileLock
@@ -42,6 +41,9 @@ from envtrack.runtime import children, clock, interpreter, log
 from envtrack.runtime.tasks import Deadline, reason
 from envtrack.runtime.threads import Empty, Flag, SimpleQueue, stay_unlisted
 from envtrack.settings import Settings
+
+if TYPE_CHECKING:
+    from envtrack.deliver.uploader import News
 
 Order = Callable[["Session"], None]
 
@@ -349,4 +351,4 @@ class Session:
         keeper = self.leader.snapshot if self.leader else None
         if self._ending == ending.EXITED or (keeper and keeper.is_unfinished):
             return True
-        return not self._uploaders.wait(0) and isolation.is_only_slow(since=self._flushed_at)
+        return self._uploaders.are_only_slow(since=self._flushed_at)

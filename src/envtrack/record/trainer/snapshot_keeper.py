@@ -9,7 +9,6 @@ from pathlib import Path
 from envtrack.collect import capture
 from envtrack.collect.beside_program import MachineFacts, process_facts, without_machine
 from envtrack.collect.gpu.job import choosing_variables
-from envtrack.explain.doctor.rules import diagnose
 from envtrack.journal.files import read_document, write_document
 from envtrack.model.errors import Unknown
 from envtrack.model.snapshot import Snapshot
@@ -18,6 +17,7 @@ from envtrack.record.trainer.code_keeper import CodeKeeper
 from envtrack.record.trainer.data_keeper import DataKeeper
 from envtrack.record.trainer.observing.wrapped import SWITCHES_FILE
 from envtrack.runtime import clock
+from envtrack.runtime.forks import forks_delayed
 from envtrack.runtime.log import warn_once
 from envtrack.runtime.tasks import Deadline, Task, reason
 from envtrack.runtime.threads import RLock
@@ -138,9 +138,7 @@ class SnapshotKeeper:
         if self._is_written or self._is_stopped or not has_all_parts:
             return
         snapshot = capture.merge(*(self._parts[name] for name in _PARTS if name in self._parts))
-        for finding in diagnose(snapshot):
-            if finding.severity == "serious":
-                warn_once(f"{finding.summary}: {finding.evidence}. {finding.cure}", topic=finding.summary)
+        _warn_of_serious_findings(snapshot)
         try:
             write_document(self._path, snapshot.to_dict())
         except FileNotFoundError:
@@ -155,6 +153,14 @@ class SnapshotKeeper:
         """Write nothing more, for the journal is left."""
         with self._lock:
             self._is_stopped = True
+
+
+def _warn_of_serious_findings(snapshot: Snapshot) -> None:
+    with forks_delayed():
+        from envtrack.explain.doctor.rules import diagnose  # only now, so that the monitor starts sooner
+    for finding in diagnose(snapshot):
+        if finding.severity == "serious":
+            warn_once(f"{finding.summary}: {finding.evidence}. {finding.cure}", topic=finding.summary)
 
 
 def extra_facts(given: Mapping[str, object], settings: Settings) -> Snapshot:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from envtrack.deliver.job import Job, Target
-from envtrack.deliver.uploader import News, Uploader
 from envtrack.model.ending import Ending
+from envtrack.runtime.forks import forks_delayed
 from envtrack.runtime.tasks import Deadline
 from envtrack.runtime.threads import Flag
+
+if TYPE_CHECKING:
+    from envtrack.deliver.uploader import News, Uploader
 
 _SEARCHING = ""
 """Stands for the reference of an uploader that looks for its job's run."""
@@ -35,6 +39,8 @@ class Uploaders:
         wanted: dict[str, Target | None] = {**self.targets} or ({_SEARCHING: None} if search else {})
         for reference, target in wanted.items():
             if reference not in self._serving:
+                with forks_delayed():
+                    from envtrack.deliver.uploader import Uploader  # only now, so that the monitor starts sooner
                 self._serving[reference] = Uploader(self._job, target, partial(self._tell, reference))
 
     def wake(self) -> None:
@@ -53,6 +59,14 @@ class Uploaders:
 
     def wait(self, timeout_s: float | None) -> bool:
         return all(uploader.over.wait(timeout_s) for uploader in self._serving.values())
+
+    def are_only_slow(self, since: float) -> bool:
+        """Whether one is not through, though its tracker has answered after that monotonic time. Any thread may ask."""
+        if self.wait(0):
+            return False
+        from envtrack.deliver import isolation  # the uploader has imported it
+
+        return isolation.is_only_slow(since)
 
     def abandon(self, timeout_s: float) -> None:
         """Stop them all, and keep their cursors for the uploaders that `start` makes next."""
