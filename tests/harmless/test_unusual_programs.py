@@ -39,9 +39,9 @@ def test_a_compute_loop_under_green_threads_is_monitored(patch, quick):
     assert (done.stdout, "envtrack:" in done.stderr) == ("finished True\n", False)
 
 
-def test_the_monitor_does_not_wait_for_the_imports_of_delivering_and_explaining():
+def test_the_monitor_does_not_wait_for_the_imports_of_probes_delivery_and_explanations():
     """Beside a loop that holds the GIL, each module takes 15 ms to import."""
-    later = ["envtrack.explain", "envtrack.readers", "envtrack.render", "envtrack.deliver.uploader"]
+    later = ["envtrack.explain", "envtrack.readers", "envtrack.render", "envtrack.deliver.uploader", "pluggy"]
     done = python(f"import sys, envtrack.record.trainer.session; print(sys.modules.keys() & {later})")
     assert done.stdout == "set()\n"
 

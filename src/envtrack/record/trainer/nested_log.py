@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 from envtrack.collect import capture
 from envtrack.collect.beside_program import process_facts
+from envtrack.explain.changes.diff import compare_snapshots
 from envtrack.journal import kinds
 from envtrack.journal.nested import NestedRun
 from envtrack.model.snapshot import Snapshot
 from envtrack.record.trainer.node import NodeLeader
 from envtrack.record.trainer.rank_record import RankRecord
 from envtrack.record.trainer.snapshot_keeper import LAST_FACTS_TIMEOUT_S, extra_facts
-from envtrack.runtime.forks import forks_delayed
 from envtrack.runtime.tasks import Deadline
 from envtrack.settings import Settings
 
@@ -40,8 +40,6 @@ class NestedLog:
             if keeper:
                 keeper.follows_live_facts = False  # what a trial sets is not the parent's
         if nested.ended:
-            with forks_delayed():
-                from envtrack.explain.changes.diff import compare_snapshots  # most runs have no nested ones
             shared = Snapshot({}, complete=["extra"]) if parents_extra is None else parents_extra
             before = capture.merge(self._parents, shared)
             own = capture.merge(_live_facts(settings), shared, extra_facts(extra, settings))

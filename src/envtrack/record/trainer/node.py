@@ -15,12 +15,12 @@ from envtrack.model.errors import Unknown
 from envtrack.model.rank import Rank
 from envtrack.model.snapshot import Snapshot
 from envtrack.model.window import Event, Window
-from envtrack.plugins.hookspecs import Subject
 from envtrack.record.monitor import link
 from envtrack.record.trainer import node_ranks
+from envtrack.record.trainer.request import Request
 from envtrack.record.trainer.rescue_plan import Plan
-from envtrack.record.trainer.snapshot_keeper import SnapshotKeeper
 from envtrack.runtime import clock
+from envtrack.runtime.forks import forks_delayed
 from envtrack.runtime.log import warn_once
 from envtrack.runtime.tasks import Deadline, reason
 from envtrack.settings import Settings
@@ -52,13 +52,12 @@ class NodeLeader:
         self,
         attempt: Attempt,
         rank: Rank,
-        subject: Subject,
-        started: tuple[float, float],
+        request: Request,
         on_snapshot: Callable[[], None],
         on_unwritten: Callable[[Window | Event], None],
     ) -> None:
         self._attempt = attempt
-        self._recording = link.Recording(str(attempt.windows_file(rank.node)), started, on_unwritten)
+        self._recording = link.Recording(str(attempt.windows_file(rank.node)), request.started, on_unwritten)
         self._monitor: link.MonitorLink | None = None
         self._monitor_key: object = None
         self._pids = [rank.pid or os.getpid()]
@@ -67,6 +66,11 @@ class NodeLeader:
         self._ranks_due: Deadline | None = Deadline(0) if rank.world_size > 1 else None
         earlier = read_snapshot(attempt.snapshot_file(rank.node))
         self._gpus = _gpus_in(earlier) if earlier else ()
+        self._follow_monitor(request.settings, rank)
+        with forks_delayed():  # only now, so that the monitor starts sooner
+            from envtrack.collect import capture
+            from envtrack.record.trainer.snapshot_keeper import SnapshotKeeper
+        subject = request.program.subject if request.program else capture.this_program()
         self.snapshot = None if earlier else SnapshotKeeper(attempt.snapshot_file(rank.node), subject, on_snapshot)
 
     def tick(self, settings: Settings, rank: Rank, extra: Snapshot | None) -> None:

@@ -1,4 +1,8 @@
-"""The thread behind a handle. It writes the journal and never calls a tracker, so a dead one cannot hold it up."""
+"""The thread behind a handle. It writes the journal and never calls a tracker, so a dead one cannot hold it up.
+
+Beside a program that always wants the GIL, each module takes 15 ms to import. So what the monitor and the observer do
+not need is imported later, where it is first used.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +13,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
-from envtrack.collect import capture
-from envtrack.collect.probes import process_plugin  # noqa: F401 - imported here, while the trainer's forks are delayed
 from envtrack.deliver.job import Job, Target
 from envtrack.journal import joining, kinds, pruning, states
 from envtrack.journal.home import writable_home
@@ -27,23 +29,23 @@ from envtrack.plugins.backend import Run
 from envtrack.record.endings.rank_files import RankFiles
 from envtrack.record.endings.watch import Watch
 from envtrack.record.trainer import node_ranks
-from envtrack.record.trainer.nested_log import NestedLog
 from envtrack.record.trainer.node import NodeLeader, try_to_lead
 from envtrack.record.trainer.observing.observer import Observer
 from envtrack.record.trainer.placing import Placing
 from envtrack.record.trainer.rank_record import RankRecord
 from envtrack.record.trainer.request import Request
 from envtrack.record.trainer.rescue_plan import Plan, set_plan
-from envtrack.record.trainer.snapshot_keeper import extra_facts
 from envtrack.record.trainer.steps import StepRecorder
 from envtrack.record.trainer.uploaders import Uploaders
 from envtrack.runtime import children, clock, interpreter, log
+from envtrack.runtime.forks import forks_delayed
 from envtrack.runtime.tasks import Deadline, reason
 from envtrack.runtime.threads import Empty, Flag, SimpleQueue, stay_unlisted
 from envtrack.settings import Settings
 
 if TYPE_CHECKING:
     from envtrack.deliver.uploader import News
+    from envtrack.record.trainer.nested_log import NestedLog
 
 Order = Callable[["Session"], None]
 
@@ -75,7 +77,7 @@ class Session:
         self._uploaders = Uploaders(self.job, self._hear)
         self._extra: tuple[Mapping[str, object], Snapshot | None] = ({}, None)
         self._unwritten: deque[Window | Event] = deque(maxlen=_MOST_UNWRITTEN)
-        self._nested = NestedLog()
+        self._nested: NestedLog | None = None
         self._flushed_at = clock.monotonic()
         self._ending: Ending | None = None
         self._observer: Observer | None = None
@@ -252,6 +254,8 @@ class Session:
     def _check_extra(self) -> None:
         given = self._request().extra
         if given and given is not self._extra[0]:
+            with forks_delayed():
+                from envtrack.record.trainer.snapshot_keeper import extra_facts
             self._extra = given, extra_facts(given, self.settings)
             self._uploaders.wake()
 
@@ -271,9 +275,8 @@ class Session:
         request, record = self._request(), self.record
         self._node_lock = try_to_lead(record.attempt, record.rank.node)
         if self._node_lock:
-            subject = request.program.subject if request.program else capture.this_program()
             on_snapshot, on_unwritten = self._uploaders.wake, self._unwritten.append
-            self.leader = NodeLeader(record.attempt, record.rank, subject, request.started, on_snapshot, on_unwritten)
+            self.leader = NodeLeader(record.attempt, record.rank, request, on_snapshot, on_unwritten)
 
     def _stop_leading(self) -> None:
         if self._node_lock:
@@ -304,6 +307,10 @@ class Session:
 
     def note_nested(self, nested: NestedRun, extra: Mapping[str, object]) -> None:
         self._guarded(self._tick)  # a quick sweep leaves no pause for it
+        if self._nested is None:
+            with forks_delayed():
+                from envtrack.record.trainer.nested_log import NestedLog
+            self._nested = NestedLog()
         arguments = self.record, self.leader, self.settings, self._extra[1]
         self._guarded(partial(self._nested.note, nested, extra, *arguments))
 

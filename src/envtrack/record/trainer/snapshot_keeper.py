@@ -9,6 +9,7 @@ from pathlib import Path
 from envtrack.collect import capture
 from envtrack.collect.beside_program import MachineFacts, process_facts, without_machine
 from envtrack.collect.gpu.job import choosing_variables
+from envtrack.collect.probes import process_plugin  # noqa: F401 - imported here, while the trainer's forks are delayed
 from envtrack.journal.files import read_document, write_document
 from envtrack.model.errors import Unknown
 from envtrack.model.snapshot import Snapshot
