@@ -39,7 +39,7 @@ class _TimedCall:
         return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Each line of the first part runs in every step. Its callees are read into variables, which is quicker.
+        # This runs in every step. Python calls a variable sooner than an attribute that is no method.
         reference, phases = self._module, self._phases
         module: Any = reference()
         if is_dynamo_compiling():

@@ -59,6 +59,7 @@ class Updates:
     It runs on the thread that calls the optimizer. The two hooks run in every step, and are as short as they can be.
     """
 
+    # What every step uses is in slots, which are quicker to reach.
     __slots__ = ("__dict__", "_sole_optimizer", "_update")
 
     def __init__(self, listener: Listener, rule: StepRule) -> None:

@@ -5,14 +5,15 @@ import shutil
 from ctypes import sizeof
 from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 from pytest import approx
 
 from envtrack.collect.gpu.nvidia import queries
-from envtrack.collect.gpu.nvidia.utilization import is_steady
-from envtrack.model.window import Stats
+from envtrack.collect.gpu.nvidia.utilization import Utilization, are_confirmed
+from envtrack.settings import Settings
 from support import processes
 from support.hurried_monitor import record
 from support.processes import BIN, build_simulated_nvml
@@ -65,12 +66,25 @@ def test_without_gpm_nothing_vouches_for_polls_and_every_window_reads_the_buffer
 
 
 @pytest.mark.parametrize(
-    ("utilization", "busy", "expected"),
-    [((94, 96, 99), 97.9, True), ((0, 0, 0), 0.02, True), ((0, 0, 0), 2, False), ((98, 98, 98), 78, False),
-     ((10, 50, 90), 50, False), ((96, 96, 96), None, False)],
-)  # fmt: skip
-def test_what_counts_as_a_steady_load(utilization, busy, expected):
-    assert is_steady(Stats(*utilization), busy) == expected
+    ("polls", "expected_mean", "verdict"),
+    [([94, 96, 98], 97, True), ([0, 0], 0.02, True), ([0, 0], 2, False), ([96, 96], 93, False), ([10, 90], 50, False)],
+)
+def test_which_polls_may_stand_in_for_the_buffer(polls, expected_mean, verdict):
+    assert are_confirmed(polls, expected_mean) == verdict
+
+
+@pytest.mark.parametrize("busy", [78, 98])
+def test_a_stall_that_the_polls_miss_is_found_however_far_gpm_lies_from_the_utilization(busy, clock, monkeypatch):
+    """An H100 showed both: 98% for a busy time of 78%, and 96% for 98%."""
+    monkeypatch.setattr(queries.Query, "ask", lambda _: 96)
+    monkeypatch.setattr("envtrack.collect.gpu.nvidia.utilization._Buffer.new_values", lambda _: buffers.pop(0))
+    buffers, gpm = [[96] * 50, [96] * 48 + [0] * 2], SimpleNamespace()
+    utilization, means = Utilization(None, Settings(), gpm), []
+    for share in (1, 1, 0.96):
+        gpm.busy_percentage = busy * share
+        clock.advance(10)
+        means.append(utilization.of_window()["utilization_percentage"].mean)
+    assert means == approx([96, 96, 96 * 0.96])
 
 
 def test_steady_memory_is_read_less_often_and_each_spike_of_a_second_is_still_seen():

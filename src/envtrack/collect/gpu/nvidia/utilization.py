@@ -5,8 +5,8 @@ those values in a buffer of about 14 s. Reading that takes 2 ms, however few are
 in between only if it would otherwise overflow. At an interval of a fifth of a second or less, it is not needed.
 
 Nor is it needed for a steady load on a GPU with GPM, whose counters give the window's true share of busy time. A query
-every few seconds is then enough, as long as the answers agree with that share. If they do not, the buffer still has the
-whole window.
+every few seconds is then enough, as long as the answers keep in step with that share. If they do not, the buffer still
+has the whole window.
 """
 
 from __future__ import annotations
@@ -24,15 +24,20 @@ _LONGEST_TRUSTED_SPAN_S = 14.0  # a jump of the driver's clock can make the buff
 _OVERFLOW_MARGIN_S = 0.5
 _CLOCK_TOLERANCE_S = 2.0
 _MOST_STEADY_SPREAD = 0.1
-_MOST_STEADY_ERROR = 0.03  # on an H100, steady training at 96% was busy for 98% of the time
-_IDLE_BUSY_PERCENTAGE = 0.1  # an idle GPU's counters are not exactly 0
+_MOST_STEADY_ERROR = 0.02
+_LEAST_ERROR_PERCENTAGE = 0.1  # for an idle GPU
 
 
-def is_steady(utilization: Stats, busy_percentage: float | None) -> bool:
-    """Whether the values lie within a tenth of their mean, and that mean within 3% of what GPM has counted."""
-    if busy_percentage is None or utilization.max - utilization.min > _MOST_STEADY_SPREAD * utilization.mean:
-        return False
-    return abs(utilization.mean - busy_percentage) <= max(_MOST_STEADY_ERROR * utilization.mean, _IDLE_BUSY_PERCENTAGE)
+def is_even(utilization: Stats) -> bool:
+    """Whether the values differ by a tenth of their mean at most."""
+    return utilization.max - utilization.min <= _MOST_STEADY_SPREAD * utilization.mean
+
+
+def are_confirmed(polls: list[float], expected_mean: float) -> bool:
+    """Whether they are even, and their mean is within 2% of what is expected."""
+    polled = _stats(polls)
+    most_error = max(_MOST_STEADY_ERROR * polled.mean, _LEAST_ERROR_PERCENTAGE)
+    return is_even(polled) and abs(polled.mean - expected_mean) <= most_error
 
 
 class _Buffer:
@@ -99,6 +104,8 @@ class Utilization:
         self._rest = Rest(settings.interval)
         self._polls: list[float] | None = None
         """Those of the open window, while they may stand in for the buffer."""
+        self._above_busy = 0.0
+        """By how much the buffer's last mean lay above GPM's busy time. On an H100 that was from -2 to 20 points."""
         self._window = Fold()
         self._added_at: float | None = None
         self.last_mean = 0.0
@@ -119,18 +126,23 @@ class Utilization:
         """Call this after GPM's `of_window`."""
         busy_percentage = self._gpm.busy_percentage if self._gpm else None
         polls, self._polls = self._polls, None
-        if polls == []:
-            polls.append(self._latest())
-        if polls and is_steady(_stats(polls), busy_percentage):
+        uses_polls = False
+        if polls is not None and busy_percentage is not None:
+            polls = polls or [self._latest()]
+            uses_polls = are_confirmed(polls, busy_percentage + self._above_busy)
+        if polls and uses_polls:
             self._buffer.pass_over()
             self._add(polls)
         else:
             self._read_buffer()
         window, self._window = self._window, Fold()
         stats = window.stats()
-        self.last_mean = stats["utilization_percentage"].mean
-        if is_steady(stats["utilization_percentage"], busy_percentage):
+        utilization = stats["utilization_percentage"]
+        self.last_mean = utilization.mean
+        if busy_percentage is not None and is_even(utilization):
             self._polls = []
+            if not uses_polls:
+                self._above_busy = utilization.mean - busy_percentage
         return {**stats, **{name: Increment(total) for name, total in window.sums.items()}}
 
     def _read_buffer(self) -> None:
