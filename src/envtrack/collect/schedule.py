@@ -56,9 +56,8 @@ class Schedule:
 
     def tick_in_s(self) -> float | None:
         """None if the next sample is a round's."""
-        now = clock.monotonic()
-        tick_at = self._began_at + self._next_interval(now) * self._interval_s
-        return tick_at - now if tick_at < self._round_at - self._interval_s / 2 else None
+        left_s = self.interval_left_s
+        return left_s if left_s < self.round_in_s - self._interval_s / 2 else None
 
     def begin_round(self) -> bool:
         """Whether this round ends a window. The sample that is nearest to the window's end does."""

@@ -6,7 +6,7 @@ import json
 from typing import NamedTuple
 
 from envtrack.deliver.baseline import Baseline, info_of, info_to_json
-from envtrack.deliver.schedule import Age, Chore
+from envtrack.deliver.schedule import FIRST_MINUTE_S, Age, Chore
 from envtrack.journal import kinds
 from envtrack.journal.cursor import Cursor
 from envtrack.journal.layout import Attempt
@@ -17,7 +17,6 @@ from envtrack.redaction import redact
 from envtrack.runtime import children
 from envtrack.runtime.tasks import Deadline
 
-_FIRST_AFTER_S = 60.0
 _HOUR_S = 3600.0
 
 
@@ -37,7 +36,7 @@ class Explainer:
 
     def __init__(self, attempt: Attempt, run: Run, cursor: Cursor) -> None:
         self._attempt, self._run, self._cursor = attempt, run, cursor
-        self._age, self._next = Age(), Chore(_FIRST_AFTER_S)
+        self._age, self._next = Age(), Chore(FIRST_MINUTE_S)
         self._helper: children.Program | None = None
 
     @property

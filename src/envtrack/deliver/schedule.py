@@ -10,8 +10,8 @@ from envtrack.runtime.tasks import Deadline
 HEARTBEAT_S = 10.0
 HEARTBEAT_FOR_S = 600.0
 LONGEST_PAUSE_S = 60.0
+FIRST_MINUTE_S = 60.0
 _WINDOWS_A_BATCH = 6
-_FIRST_MINUTE_S = 60.0
 _EARLY_S = 0.01  # a pause may end a moment too early
 
 
@@ -26,7 +26,7 @@ def pause_between_rounds_s(age_s: float, window_s: float, *, costly_writes: bool
     There is always one when the run is a minute old, since the first note `why` and the first parcel are due then.
     """
     windows = min(max(age_s / window_s, 1), _WINDOWS_A_BATCH) if costly_writes else 1
-    until_first_minute_s = _FIRST_MINUTE_S - age_s if age_s < _FIRST_MINUTE_S - _EARLY_S else math.inf
+    until_first_minute_s = FIRST_MINUTE_S - age_s if age_s < FIRST_MINUTE_S - _EARLY_S else math.inf
     return min(windows * window_s, LONGEST_PAUSE_S, until_first_minute_s)
 
 

@@ -119,7 +119,7 @@ class Uploader:
         warn_once("this node's record has not reached its job's run; `envtrack sync` on this node delivers it")
 
     def _deliver(self, run: Run, duty: Duty, token: str) -> None:
-        # Beside a program that always wants the GIL, these take over a second, and the monitor must not wait for them.
+        # Beside a program that always wants the GIL, these take over a second, which the session cannot spare.
         with forks_delayed():
             from envtrack.deliver.rounds import Rounds
             from envtrack.deliver.sender import Sender

@@ -42,7 +42,7 @@ class RankRecord:
         self.rank = rank._replace(pid=pid, started_at=began)
         self._logs: dict[kinds.Kind, Appender] = {}
         self._heartbeat_due = Deadline(0)
-        self._was_missing = self._write_has_failed = False
+        self._was_missing = self._is_written = False
         self.gpus = Task("gpus", partial(node_ranks.visible_gpus, settings)) if rank.world_size > 1 else None
         self.beat(settings)
 
@@ -56,16 +56,16 @@ class RankRecord:
         if self.gpus and self.gpus.wait(0):
             visible = self.gpus.outcome(Deadline(0))
             rank = node_ranks.with_gpus(rank, () if isinstance(visible, Unknown) else visible)
-        has_news = at_once or rank != self.rank or rank.seen_at is None or self._write_has_failed
+        has_news = at_once or rank != self.rank or not self._is_written
         if has_news or self._heartbeat_due.left_s < 0.1:
             self.rank, self._heartbeat_due = rank._replace(seen_at=clock.wall()), Deadline(joining.HEARTBEAT_S)
-            self._write_has_failed = True
+            self._is_written = False
             with contextlib.suppress(OSError):  # the steps and the monitor report a full disk
                 if has_news:
                     self.attempt.write_rank(self.rank)
                 else:
                     self.attempt.renew_sign_of_life(self.rank)
-                self._write_has_failed = False
+                self._is_written = True
 
     def end(self, ending: Ending, settings: Settings) -> None:
         self.rank = self.rank._replace(ended=ending.text)

@@ -158,7 +158,7 @@ class SnapshotKeeper:
 
 def _warn_of_serious_findings(snapshot: Snapshot) -> None:
     with forks_delayed():
-        from envtrack.explain.doctor.rules import diagnose  # only now, so that the monitor starts sooner
+        from envtrack.explain.doctor.rules import diagnose  # only now, so that the session's thread is spared it
     for finding in diagnose(snapshot):
         if finding.severity == "serious":
             warn_once(f"{finding.summary}: {finding.evidence}. {finding.cure}", topic=finding.summary)

@@ -48,39 +48,28 @@ def steps_line(steps: Columns, names: PhaseNames, unix_time_at_zero: float) -> d
     numbers, starts, totals, betweens, phases = steps
     origin = starts[0]
     # `round` would take twice as long, and that shows in the budget of a short step.
-    line: dict[str, Any] = {
+    line = {
         "time": round(unix_time_at_zero + origin, 6),
         "step": list(numbers),
         "start": [floor((start - origin) * 1e6 + 0.5) for start in starts],
         "total": [floor(seconds * 1e6 + 0.5) for seconds in totals],
-        "between": _gaps(betweens),
+        "between": [None if seconds is None else floor(seconds * 1e6 + 0.5) for seconds in betweens],
+        "phases": _phase_columns(phases, names),
     }
-    timed = {index: each for index, each in enumerate(phases) if each is not None}
-    line["phases"] = _phase_columns(timed, len(numbers), names)
-    if len(timed) < len(numbers):
-        line["has_phases"] = has_phases = [0] * len(numbers)
-        for index in timed:
-            has_phases[index] = 1
+    if None in phases:
+        line["has_phases"] = [0 if each is None else 1 for each in phases]
     return line
 
 
-def _gaps(betweens: Sequence[float | None]) -> list[int | None]:
-    if betweens.count(0.0) == len(betweens):  # as under `instrument`, unless there has been an evaluation
-        return [0] * len(betweens)
-    return [None if seconds is None else floor(seconds * 1e6 + 0.5) for seconds in betweens]
-
-
-def _phase_columns(
-    timed: Mapping[int, Mapping[str, float]], count: int, names: PhaseNames
-) -> dict[str, list[int | None]]:
-    """`timed` has the phases by the step's place in the line."""
+def _phase_columns(steps: Sequence[Mapping[str, float] | None], names: PhaseNames) -> dict[str, list[int | None]]:
     columns: dict[str, list[int | None]] = {}
+    timed = [(index, phases) for index, phases in enumerate(steps) if phases]
     # The last step sets the order of the phases, since a first step may lack some.
-    for index, phases in reversed(list(timed.items())):
+    for index, phases in reversed(timed):
         for name, seconds in phases.items():
             stored = names.stored(name)
             if stored not in columns:
-                columns[stored] = [None] * count
+                columns[stored] = [None] * len(steps)
             column = columns[stored]
             column[index] = (column[index] or 0) + round(seconds * 1e6)
     return columns

@@ -134,7 +134,7 @@ class StepRecorder:
         phases: Sequence[Mapping[str, float] | None],
     ) -> None:
         """For an integration. Each argument has one entry for each step, as in a `Row`."""
-        if not starts or not self._rows.maxlen:
+        if not starts:
             return
         if self._last is None:
             betweens = [None, *betweens[1:]]

@@ -11,11 +11,11 @@ class Gauge:
     """Holds a query, and its answers in the open window. One thread at a time reads a GPU."""
 
     def __init__(self, gpu: nvml.Device, calls: tuple[queries.Call, ...]) -> None:
-        self.query = queries.Query(gpu, calls)
+        self._query = queries.Query(gpu, calls)
         self.polls = Polls()
 
     def poll(self) -> None:
-        self.polls.add(self.query.ask())
+        self.polls.add(self._query.ask())
 
     def of_window(self, name: str) -> dict[str, Stats]:
         seconds = self.polls.take()

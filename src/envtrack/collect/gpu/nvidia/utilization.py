@@ -125,12 +125,8 @@ class Utilization:
     def of_window(self) -> dict[str, Reading]:
         """Call this after GPM's `of_window`."""
         busy_percentage = self._gpm.busy_percentage if self._gpm else None
-        polls, self._polls = self._polls, None
-        uses_polls = False
-        if polls is not None and busy_percentage is not None:
-            polls = polls or [self._latest()]
-            uses_polls = are_confirmed(polls, busy_percentage + self._above_busy)
-        if polls and uses_polls:
+        polls = self._take_confirmed_polls(busy_percentage)
+        if polls:
             self._buffer.pass_over()
             self._add(polls)
         else:
@@ -141,9 +137,17 @@ class Utilization:
         self.last_mean = utilization.mean
         if busy_percentage is not None and is_even(utilization):
             self._polls = []
-            if not uses_polls:
+            if not polls:
                 self._above_busy = utilization.mean - busy_percentage
         return {**stats, **{name: Increment(total) for name, total in window.sums.items()}}
+
+    def _take_confirmed_polls(self, busy_percentage: float | None) -> list[float]:
+        """Empty if the buffer must be read."""
+        polls, self._polls = self._polls, None
+        if polls is None or busy_percentage is None:
+            return []
+        polls = polls or [self._latest()]
+        return polls if are_confirmed(polls, busy_percentage + self._above_busy) else []
 
     def _read_buffer(self) -> None:
         self._add(self._buffer.new_values() or [self._latest()])
